@@ -1,0 +1,1 @@
+"""Data, models, results, the precision rule and small differentiable linear algebra."""

@@ -1,0 +1,124 @@
+"""The one door from a public function to its compiled kernel, and the precision rule."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jaxtyping import Array, Bool, PyTree
+
+from .routes import only_routes
+
+T = TypeVar("T")
+Module = TypeVar("Module", bound=eqx.Module)
+
+# The rare routes that each compiled program has turned out to need.
+_routes: dict[Hashable, frozenset[str]] = {}
+
+
+def run(kernel: Callable[..., T], *args: PyTree, **static: Hashable) -> T:
+    """Call `kernel(*args, **static)`, compiled, in the precision that the arguments ask for.
+
+    NumPy arguments alone are computed in float64 and give NumPy results, whatever JAX's 64-bit
+    mode. JAX arrays keep their dtype and device.
+    """
+    leaves = jax.tree.leaves(args)
+    settings = tuple(static.items())
+    floats = [x for x in leaves if isinstance(x, jax.Array) and _is_float(x)]
+    # A scalar such as a ridge does not decide the precision of the data.
+    dtypes = {x.dtype for x in floats if x.ndim}
+    if any(is_traced(x) for x in leaves):
+        dtype = jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
+        return _whole_program(kernel, settings, dtype, args)
+
+    double = not dtypes or np.dtype("float64") in dtypes
+    dtype = np.dtype("float64" if double else "float32")
+    signature = (kernel, settings, dtype, *(getattr(x, "shape", ()) for x in leaves))
+    # The evaluation context keeps constants concrete inside a caller's `jit`.
+    with jax.enable_x64(double), jax.core.eval_context():
+        while True:
+            routes = _routes.get(signature, frozenset())
+            result, missed = _lean_program(kernel, settings, dtype, routes, args)
+            needed = {route for route, flag in missed.items() if np.asarray(flag)}
+            if not needed:
+                return result if dtypes else jax.tree.map(_to_numpy, result)
+            _routes[signature] = routes | needed
+
+
+def is_traced(x: object) -> bool:
+    """Whether `x` stands for a value under `jit`, `vmap` or `grad`."""
+    return isinstance(x, jax.core.Tracer)
+
+
+def replace(module: Module, **changes: Any) -> Module:
+    """Copy a module with some fields changed, without the checks of its constructor."""
+    copy = object.__new__(type(module))
+    for field in dataclasses.fields(module):
+        value = changes[field.name] if field.name in changes else getattr(module, field.name)
+        object.__setattr__(copy, field.name, value)
+    return copy
+
+
+def shielded(function: Callable[..., T], succeeded: Callable[[T], Bool[Array, ""]]) -> Callable:
+    """Wrap `function` so that its derivatives are zero, not NaN, where it did not succeed.
+
+    Masking the result would be too late: zero times the NaN inside is NaN, and that reaches
+    whatever the members of a batch share. So the tangents are masked on their way in.
+    """
+
+    @jax.custom_jvp
+    def wrapped(*args: PyTree) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args)
+
+    @partial(wrapped.defjvp, symbolic_zeros=True)
+    def _derivative(args: PyTree, tangents: PyTree) -> tuple[T, T]:
+        moves = jax.tree.map(
+            lambda x, dx: _is_float(x) and not isinstance(dx, SymbolicZero), args, tangents
+        )
+        moving, fixed = eqx.partition(args, moves)
+        # Derivative rules that name no precision, such as that of QR, read it from here.
+        with jax.default_matmul_precision("highest"):
+            result, linear = jax.linearize(lambda x: function(*eqx.combine(x, fixed)), moving)
+            ok = succeeded(result)
+            masked = jax.tree.map(lambda dx: jnp.where(ok, dx, 0), eqx.filter(tangents, moves))
+            return result, linear(masked)
+
+    return wrapped
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def _cast(args: PyTree, dtype: np.dtype) -> PyTree:
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if _is_float(x) else x, args)
+
+
+def _to_numpy(x: Array) -> np.ndarray:
+    return np.array(x)  # A copy, since the view of a JAX buffer is read-only.
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _lean_program(
+    kernel: Callable, settings: tuple, dtype: np.dtype, routes: frozenset[str], args: PyTree
+) -> tuple[Any, dict[str, Array]]:
+    with jax.default_matmul_precision("highest"), only_routes(routes) as missed:
+        return kernel(*_cast(args, dtype), **dict(settings)), missed
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _whole_program(kernel: Callable, settings: tuple, dtype: np.dtype, args: PyTree) -> Any:
+    return shielded(partial(kernel, **dict(settings)), _succeeded)(*_cast(args, dtype))
+
+
+def _succeeded(result: Any) -> Bool[Array, ""]:
+    """A fit says so itself; any other result has succeeded if it holds no NaN."""
+    if hasattr(result, "ok"):
+        return result.ok
+    return ~jnp.any(jnp.array([jnp.isnan(x).any() for x in jax.tree.leaves(result)]))

@@ -1,0 +1,99 @@
+"""Matrix powers by repeated squaring: the spectral radius, Lyapunov and Riccati equations.
+
+These need only products and solves, so they differentiate and run on every device, which
+eigenvalue and Schur decompositions do not.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .linalg import epsilon, identity, positive_or_one, symmetric
+from .routes import any_in_batch
+
+Square = Float[Array, "n n"]
+
+
+def _mantissa_bits(x: Array) -> int:
+    return int(jnp.finfo(x.dtype).nmant)
+
+
+def radius(A: Square, squarings: int | None = None) -> Float[Array, ""]:
+    """`|A^k|^(1/k)` for `k = 2^squarings`: an upper bound that falls to the spectral radius."""
+
+    def square(power: Array, _: None) -> tuple[Array, Array]:
+        size = jnp.sum(power**2)
+        return power @ power / positive_or_one(size), size
+
+    squarings = squarings or _mantissa_bits(A) - 2
+    largest = positive_or_one(lax.stop_gradient(jnp.max(jnp.abs(A))))
+    _, sizes = lax.scan(square, A / largest, length=squarings + 1)
+    weights = 0.5 ** jnp.arange(1, squarings + 2, dtype=A.dtype)
+    bound = largest * jnp.exp(jnp.sum(weights * jnp.log(jnp.where(sizes == 0, 1, sizes))))
+    return jnp.where(sizes[-1] == 0, 0, bound)
+
+
+def radius_tolerance(x: Array) -> float:
+    """How far rounding can carry a pole past the unit circle; a double pole moves by its root."""
+    return 1e-7 if x.dtype == jnp.float64 else 1e-5
+
+
+def decays(A: Square, limit: float = 1.0) -> Bool[Array, ""]:
+    """Whether the spectral radius is under `limit`. It stops at the first power that shows it."""
+
+    def undecided(state: tuple[Array, Array]) -> Array:
+        size = jnp.sum(state[0] ** 2)
+        return (size >= 0.25) & jnp.isfinite(size) & (state[1] < _mantissa_bits(A) - 2)
+
+    start = (lax.stop_gradient(A) / limit, 0)
+    power, _ = lax.while_loop(undecided, lambda s: (s[0] @ s[0], s[1] + 1), start)
+    return jnp.sum(power**2) < 0.25
+
+
+def _double_until_spent(step: Callable[..., tuple], start: tuple) -> tuple:
+    """Repeat `step` until the first entry, a matrix power, has died out."""
+
+    def maybe_step(state: tuple, _: None) -> tuple[tuple, None]:
+        alive = jnp.max(jnp.abs(state[0])) > epsilon(state[0]) ** 1.5
+        return lax.cond(any_in_batch(alive), step, lambda *same: same, *state), None
+
+    return lax.scan(maybe_step, start, length=_mantissa_bits(start[0]) - 2)[0]
+
+
+def lyapunov(A: Square, Q: Square) -> Square:
+    """Solve `P = A P A' + Q` for a stable `A`."""
+    return symmetric(_double_until_spent(lambda A, P: (A @ A, P + A @ P @ A.T), (A, Q))[1])
+
+
+def riccati(A: Square, J: Square, Q: Square) -> Square:
+    """Solve `P = A P (I + J P)^-1 A' + Q`: the steady covariance, at information `J` a sample."""
+
+    def step(A: Array, J: Array, P: Array) -> tuple[Array, Array, Array]:
+        solved = jnp.linalg.solve(identity(A) + P @ J, jnp.concatenate([A, P], axis=1))
+        damped, posterior = jnp.split(solved, 2, axis=1)
+        return A @ damped, symmetric(J + A.T @ J @ damped), symmetric(P + A @ posterior @ A.T)
+
+    return _double_until_spent(step, (A, J, Q))[2]
+
+
+def finite_gramian(
+    A: Square, Q: Square, steps: Int[Array, ""] | int, most: int
+) -> tuple[Square, Square]:
+    """`sum(A^t Q A^t' for t < steps)` and `A^steps`, where `steps <= most` may be traced."""
+
+    def step(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
+        total, power = state
+        total, power = total + power @ total @ power.T, power @ power
+        return (jnp.where(bit, Q + A @ total @ A.T, total), jnp.where(bit, A @ power, power)), None
+
+    bits = (steps >> jnp.arange(most.bit_length() - 1, -1, -1)) & 1 == 1
+    return lax.scan(step, (jnp.zeros_like(Q), identity(A)), bits)[0]
+
+
+def mirror_poles(A: Square) -> Square:
+    """Reflect the poles outside the unit circle to `1 / conj(pole)`, and leave the others."""
+    nudge = 1e-13 if A.dtype == jnp.float64 else 1e-8
+    X = riccati(A.T, identity(A), nudge * identity(A))
+    return jnp.linalg.solve(identity(A) + X, A)

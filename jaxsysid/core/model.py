@@ -1,0 +1,178 @@
+"""`StateSpace`: the one linear model type."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from . import checks
+from .calls import is_traced, replace, run
+from .labels import Labels, sampling_interval
+from .noise import predictor_gain
+
+
+class StateSpace(eqx.Module):
+    """A linear model in discrete time, as an immutable pytree.
+
+        x[t+1] = A x[t] + B u[t] + w[t]        cov(w) = Q, cov(v) = R, cov(w, v) = S
+        y[t]   = C x[t] + D u[t] + v[t]
+
+    Here `y` and `u` are deviations from `y_offset` and `u_offset`. Whatever is not given reads as
+    zeros, of width zero without inputs. `R` may be a vector: its diagonal. `P0`, if given, is the
+    covariance of the state in operation; a model fitted with inputs remembers it, since it
+    depends on how hard they drive the plant.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> model = sid.StateSpace(A=[[0.9]], C=[[1.0]], Q=[[0.19]], R=[1.0])
+        >>> model.order, model.B.shape, model.K.round(3)
+        (1, (1, 0), array([[0.273]]))
+    """
+
+    A: Float[Array, "n n"]
+    B: Float[Array, "n inputs"]
+    C: Float[Array, "outputs n"]
+    D: Float[Array, "outputs inputs"]
+    Q: Float[Array, "n n"]
+    R: Float[Array, "outputs outputs"] | Float[Array, " outputs"]
+    S: Float[Array, "n outputs"]
+    y_offset: Float[Array, " outputs"]
+    u_offset: Float[Array, " inputs"]
+    P0: Float[Array, "n n"] | None
+    labels: Labels = eqx.field(static=True)
+
+    def __init__(
+        self,
+        *,
+        A: Any,
+        C: Any,
+        B: Any = None,
+        D: Any = None,
+        Q: Any = None,
+        R: Any = None,
+        S: Any = None,
+        dt: float = 1.0,
+        y_offset: Any = None,
+        u_offset: Any = None,
+        P0: Any = None,
+    ):
+        given = dict(A=A, B=B, C=C, D=D, Q=Q, R=R, S=S, y_offset=y_offset, u_offset=u_offset, P0=P0)
+        arrays = _complete({k: checks.finite_array(k, v) for k, v in given.items() if v is not None})
+        for name in given:
+            setattr(self, name, arrays.get(name))
+        self.labels = Labels(sampling_interval(dt))
+        _check_noise(self.Q, self.R, self.S)
+        if self.P0 is not None:
+            check_covariance("P0", self.P0)
+
+    @property
+    def dt(self) -> float:
+        """The time between two samples."""
+        return self.labels.dt
+
+    @property
+    def order(self) -> int:
+        """The number of states."""
+        return self.A.shape[-1]
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of output channels."""
+        return self.C.shape[-2]
+
+    @property
+    def n_inputs(self) -> int:
+        """The number of input channels."""
+        return self.B.shape[-1]
+
+    @property
+    def K(self) -> Float[Array, "n outputs"]:
+        """The steady gain of the predictor `x[t+1] = A x + B u + K (y - C x - D u)`."""
+        return run(_batched_gain, unlabelled(self))
+
+
+def _batched_gain(model: StateSpace) -> Array:
+    return predictor_gain(model) if model.A.ndim == 2 else jax.vmap(_batched_gain)(model)
+
+
+def unlabelled(model: StateSpace) -> StateSpace:
+    """The model as kernels take it."""
+    return replace(model, labels=Labels())
+
+
+def as_model(model: Any) -> StateSpace:
+    """Check that a public function was given one model."""
+    if not isinstance(model, StateSpace):
+        remedy = "Pass the fit's .model." if hasattr(model, "model") else "Fit or build one."
+        raise ValueError(f"model is a {type(model).__name__}, not a StateSpace. {remedy}")
+    if model.A.ndim != 2:
+        raise ValueError(
+            f"model is a batch: its A has shape {model.A.shape}. Use jax.vmap over it, or take "
+            "one member with jax.tree.map(lambda x: x[i], model)."
+        )
+    return model
+
+
+def _complete(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Check the shapes against each other, and fill in zeros for what is absent."""
+    n = len(arrays["A"]) if arrays["A"].ndim else 1
+    p = len(arrays["C"]) if arrays["C"].ndim == 2 else 1
+    carriers = [arrays[name] for name in "BD" if name in arrays]
+    m = (carriers[0].shape[1] if carriers[0].ndim == 2 else 1) if carriers else 0
+    R_shape = (p, p) if "R" in arrays and arrays["R"].ndim == 2 else (p,)
+    shapes = dict(A=(n, n), B=(n, m), C=(p, n), D=(p, m), Q=(n, n), R=R_shape, S=(n, p))
+    shapes |= dict(y_offset=(p,), u_offset=(m,))  # type: ignore[dict-item]
+    if "P0" in arrays:
+        shapes["P0"] = (n, n)
+
+    on_device = [x for x in arrays.values() if isinstance(x, jax.Array)]
+    complete = {}
+    for name, shape in shapes.items():
+        if name not in arrays:
+            complete[name] = jnp.zeros(shape, on_device[0].dtype) if on_device else np.zeros(shape)
+            continue
+        array = arrays[name]
+        # A scalar or a vector may stand for a matrix with one row or one column.
+        fits = array.ndim < len(shape) and array.size == max(shape) == np.prod(shape)
+        if array.shape != shape and not fits:
+            raise ValueError(
+                f"{name} has shape {array.shape}, but a model with {n} states, {p} outputs and "
+                f"{m} inputs needs {shape}. A sets the states, C the outputs and B the inputs."
+            )
+        # A copy, so that the model does not change when the caller's array does.
+        complete[name] = array.reshape(shape).copy()
+    return complete
+
+
+def check_covariance(name: str, cov: Any, remedy: str = "") -> None:
+    """Raise unless a concrete matrix is symmetric and positive semidefinite, up to rounding."""
+    if is_traced(cov):
+        return
+    cov = np.asarray(cov, np.float64)
+    scale = np.sqrt(np.abs(np.diag(cov)))
+    scale = np.where(scale > 0, scale, 1e-8 * scale.max() or 1)
+    unit = cov / np.outer(scale, scale)
+    if np.abs(unit - unit.T).max() > 1e-5 or np.linalg.eigvalsh(unit)[0] < -1e-5:
+        raise ValueError(
+            f"{name} is not symmetric positive semidefinite, so it is not a covariance. "
+            + (remedy or "Build it as L @ L.T.")
+        )
+
+
+def _check_noise(Q: Any, R: Any, S: Any) -> None:
+    if any(map(is_traced, (Q, R, S))):
+        return
+    Q, R, S = (np.asarray(x, np.float64) for x in (Q, R, S))
+    check_covariance("Q", Q)
+    if R.ndim == 2:
+        check_covariance("R", R)
+    elif (R < 0).any():
+        raise ValueError("R is not positive semidefinite: it has a negative variance. Check signs.")
+    if S.any():
+        if R.ndim == 1:  # The same test, without a square array of outputs.
+            S = R = (S / np.maximum(R, 1e-100)) @ S.T
+        joint = np.block([[Q, S], [S.T, R]])
+        check_covariance("[[Q, S], [S', R]]", joint, "S is too large for Q and R: reduce it.")

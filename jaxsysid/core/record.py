@@ -1,0 +1,85 @@
+"""`Record`: the trials of a `Data` laid end to end, as the estimators' kernels read them."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .data import Data
+
+# Above this many values, a copy costs more on every call than a compilation does once.
+_PADDING_LIMIT = 2**18
+
+
+class Record(eqx.Module):
+    """Packed trials. Rows from `ends[-1]` on are zero padding, and NaN is a gap."""
+
+    y: Float[Array, "time outputs"]
+    u: Float[Array, "time inputs"]
+    ends: Int[Array, " trials"]
+    longest: int = eqx.field(static=True)  # No trial is longer.
+
+    @property
+    def size(self) -> int:
+        """The number of rows, with padding."""
+        return self.y.shape[0]
+
+    @property
+    def n_outputs(self) -> int:
+        return self.y.shape[1]
+
+    @property
+    def n_inputs(self) -> int:
+        return self.u.shape[1]
+
+    @property
+    def n_channels(self) -> int:
+        return self.n_outputs + self.n_inputs
+
+    @property
+    def starts(self) -> Int[Array, " trials"]:
+        """The first row of each trial."""
+        return jnp.pad(self.ends[:-1], (1, 0))
+
+    def rows(self, index: Int[Array, "*shape"]) -> Float[Array, "*shape channels"]:
+        """`[y, u]` at these rows, and NaN past the last trial."""
+        parts = [jnp.take(x, index, axis=0, mode="clip") for x in (self.y, self.u) if x.shape[1]]
+        return jnp.where((index < self.ends[-1])[..., None], jnp.concatenate(parts, -1), jnp.nan)
+
+    def trial_of_rows(self) -> Int[Array, " time"]:
+        """The trial of each row. Padding counts as one more."""
+        return jnp.cumsum(jnp.zeros(self.size, jnp.int32).at[self.ends].add(1, mode="drop"))
+
+    def is_real(self) -> Bool[Array, " time"]:
+        """Which rows are not padding."""
+        return jnp.arange(self.size) < self.ends[-1]
+
+
+def pack(data: Data, *, pad: bool = True) -> Record:
+    """Lay the trials end to end. With `pad`, NumPy records of similar length share one shape."""
+    ys, us = zip(*data.trials, strict=True)
+    ends = np.cumsum(data.lengths, dtype=np.int32)
+    size = int(ends[-1])
+    on_host = not any(isinstance(x, jax.Array) for x in ys + us)
+    if pad and on_host:
+        size = padded_length(size, data.n_outputs + data.n_inputs)
+    longest = min(size, 1 << (max(data.lengths) - 1).bit_length())
+    return Record(join(ys, size), join(us, size), ends, longest)
+
+
+def padded_length(length: int, channels: int) -> int:
+    """Round a length up to one of four steps an octave, unless the record is large."""
+    step = 1 << max(length.bit_length() - 3, 0)
+    return length if length * channels > _PADDING_LIMIT else -(-length // step) * step
+
+
+def join(parts: tuple[Any, ...], size: int) -> Any:
+    """Concatenate `(time, channel)` arrays, and append zeros up to `size` rows."""
+    missing = size - sum(len(x) for x in parts)
+    if len(parts) == 1 and not missing:
+        return parts[0]
+    library = jnp if any(isinstance(x, jax.Array) for x in parts) else np
+    return library.concatenate([*parts, np.zeros((missing, parts[0].shape[1]), np.float32)])

@@ -1,0 +1,165 @@
+"""From the canonical pairs of past and future windows to a `StateSpace`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ..core.doubling import decays, mirror_poles, radius_tolerance
+from ..core.linalg import epsilon, identity, least_squares, symmetric
+from ..core.model import StateSpace
+from ..core.record import Record
+from ..core.routes import rarely
+from ..windows.covariance import Covariance
+from ..windows.survey import Channels
+from .growth import stability_costs_too_much
+from .input_response import fit_response, longest_run
+
+
+class Layout(NamedTuple):
+    """The columns of a window, ordered as `[future inputs, past samples, future outputs]`.
+
+    In that order, one triangular factor holds every regression of the method. Each part runs from
+    its oldest sample to its newest, and a past sample is `[y, u]`.
+    """
+
+    horizon: int
+    outputs: int
+    inputs: int
+
+    @property
+    def past(self) -> slice:
+        start = self.horizon * self.inputs
+        return slice(start, start + self.horizon * (self.outputs + self.inputs))
+
+    @property
+    def columns(self) -> Int[np.ndarray, " width"]:
+        """The place of each column in a window in time order."""
+        k, p, m = self
+        place = np.arange(2 * k * (p + m)).reshape(2 * k, p + m)
+        return np.concatenate([place[k:, p:].ravel(), place[:k].ravel(), place[k:, :p].ravel()])
+
+
+def shift_invariance(O: Float[Array, "future n"], outputs: int) -> Float[Array, "n n"]:
+    """The `A` that best takes each block row of `O = [C; C A; ...]` to the next."""
+    # The damping sends the poles of states that the data does not have to zero.
+    return least_squares(O[:-outputs], O[outputs:], epsilon(O) ** 0.7 * jnp.linalg.norm(O))
+
+
+def stabilise(
+    A: Float[Array, "n n"], C: Array, record: Record, channels: Channels, stable: bool | str
+) -> tuple[Float[Array, "n n"], Int[Array, ""]]:
+    """Move poles inside the unit circle as `stable` asks. Also gives `longest_run` of the result."""
+    if stable is False:
+        return A, longest_run(A)
+    outside = ~decays(A, 1 + radius_tolerance(A)) & jnp.isfinite(A).all()
+
+    def decide() -> tuple[Array, Array]:
+        inside, keep = mirror_poles(A), ~outside
+        if stable == "auto":
+            both, *fixed = lax.stop_gradient((jnp.stack([A, inside]), C, record, channels))
+            fit = jax.vmap(lambda either: fit_response(either, *fixed, longest_run(A), True))
+            growing, mirrored = jnp.abs(jnp.trace(fit(both).error, axis1=1, axis2=2))
+            ratio = jnp.sqrt(mirrored / (growing + 64 * epsilon(A)))
+            keep |= (ratio > 10) | stability_costs_too_much(ratio, record)
+        chosen = jnp.where(keep, A, inside)
+        return chosen, longest_run(chosen)
+
+    return rarely("unstable", outside, decide, lambda: (A, jnp.int32(2**20)))
+
+
+class Equations(NamedTuple):
+    """`x[t+1] = A x + B u + drift` and `y = C x + D u + level`, in standardised units."""
+
+    A: Float[Array, "n n"]
+    B: Float[Array, "n inputs"]
+    C: Float[Array, "outputs n"]
+    D: Float[Array, "outputs inputs"]
+    drift: Float[Array, " n"]
+    level: Float[Array, " outputs"]
+
+
+def residual_map(
+    equations: Equations, state_map: Float[Array, "n past"], layout: Layout
+) -> Float[Array, "n+outputs width"]:
+    """The errors of both equations as a linear map of a window, with `x = state_map past`."""
+    A, B, C, D, *_ = equations
+    k, p, m = layout
+    n, c = len(A), p + m
+
+    def at(sample: int, block: Array) -> Array:
+        return jnp.pad(block, ((0, 0), (sample * c, (2 * k - sample) * c - block.shape[1])))
+
+    now = jnp.block([[jnp.zeros((n, p), A.dtype), -B], [identity(C.T), -D]])
+    following = jnp.pad(at(1, state_map), ((0, p), (0, 0)))
+    errors = following - at(0, jnp.concatenate([A, C]) @ state_map) + at(k, now)
+    return errors[:, layout.columns] if m else errors
+
+
+def covariance_of(rows: Float[Array, "k width"], moments: Covariance) -> Float[Array, "k k"]:
+    """The covariance of a linear map of the windows, less the ridge; positive semidefinite."""
+    root = rows @ moments.lower
+    total = root @ root.T
+    rounding = 16 * epsilon(rows) * jnp.diag(jnp.diag(total))
+    return symmetric(total - (rows * moments.ridge) @ rows.T) + rounding
+
+
+def _equilibrium(equations: Equations) -> tuple[Array, Array, Array]:
+    """`A`, and the output and input offsets about which the equations have no constants."""
+    A, B, C, D, drift, level = equations
+    eps = epsilon(A)
+    lever = 1e-3  # The input offset moves only for a pole at 1, where the state's cannot help.
+
+    def rest(A: Array) -> Array:
+        balance = jnp.concatenate([identity(A) - A, -lever * B], axis=1)
+        return least_squares(balance, drift[:, None], eps**0.8)[:, 0]
+
+    def leaking() -> tuple[Array, Array]:
+        slower = jnp.where(unbalanced, (1 - eps**0.55) * A, A)
+        return slower, rest(slower)
+
+    # A steady ramp has no equilibrium. It is the start of a very slow approach to a far one.
+    point = rest(A)
+    missed = point[: len(A)] - A @ point[: len(A)] - lever * B @ point[len(A) :] - drift
+    unbalanced = (jnp.linalg.norm(missed) > eps**0.55) | (jnp.linalg.norm(point) > eps**-0.5)
+    A, point = rarely("ramp", unbalanced, leaking, lambda: (A, point))
+    x, u = point[: len(A)], lever * point[len(A) :]
+    return A, C @ x + D @ u + level, u
+
+
+def assemble(
+    equations: Equations,
+    O: Float[Array, "future n"],
+    state_map: Float[Array, "n past"],
+    moments: Covariance,
+    channels: Channels,
+    layout: Layout,
+) -> StateSpace:
+    """Add the noise model and the offsets, and return to the units of the data."""
+    _, B, C, D, *_ = equations
+    k, p, m = layout
+    n = len(equations.A)
+    noise = covariance_of(residual_map(equations, state_map, layout), moments)
+    A, y_offset, u_offset = _equilibrium(equations)
+    P0 = None
+    if m:
+        state = jnp.pad(state_map, ((0, 0), (k * m, k * p)))
+        away = moments.mean[-k * p :] - jnp.tile(y_offset, k)
+        centre = least_squares(O, away[:, None], epsilon(O) ** 0.4 * jnp.linalg.norm(O))
+        P0 = covariance_of(state, moments) + centre @ centre.T
+    y_unit, u_unit = channels.std[:p], channels.inverse_scale[p:]
+    return StateSpace(
+        A=A,
+        B=B * u_unit,
+        C=y_unit[:, None] * C,
+        D=y_unit[:, None] * D * u_unit,
+        Q=noise[:n, :n],
+        R=noise[n:, n:] * jnp.outer(y_unit, y_unit),
+        S=noise[:n, n:] * y_unit,
+        y_offset=channels.mean[:p] + y_unit * y_offset,
+        u_offset=channels.mean[p:] + channels.std[p:] * u_offset,
+        P0=P0,
+    )

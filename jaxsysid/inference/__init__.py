@@ -1,0 +1,1 @@
+"""Using a model: simulate, forecast, filter, smooth, score."""

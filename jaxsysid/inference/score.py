@@ -1,0 +1,142 @@
+"""`score`: how much of each output a model predicts, in percent."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..core import checks
+from ..core.calls import run
+from ..core.doubling import finite_gramian
+from ..core.linalg import epsilon, positive_or_one, safe_sqrt
+from ..core.model import StateSpace, as_model, unlabelled
+from ..core.recursion import linear_recursion, observability
+from ..core.routes import rarely
+from .filtering import Filter, in_blocks, predicted_states
+from .simulate import respond
+from .start import default_start, plausible_start, samples_to_set_state
+from .trials import Trial, data_for, deviations, each_trial, stack
+
+
+def score(model: StateSpace, data: Any, *, steps: int | None = None) -> Float[Array, " outputs"]:
+    """`100 (1 - |y - prediction| / |y - mean y|)` for each output.
+
+    100 is perfect, and 0 is no better than the mean. Gaps are left out, and trials are pooled.
+    A constant output scores 100 if the model holds it, and 0 if not.
+
+    Args:
+        model: The model.
+        data: The record to predict.
+        steps: Predict each sample from the outputs up to this many before it, leaving out the
+            first few, which only set the state. `None` simulates from the inputs and the initial
+            state that best fits the standardised outputs; without inputs it means 1.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> model = sid.StateSpace(A=[[0.5]], B=[[1.0]], C=[[1.0]])
+        >>> sid.score(model, sid.Data([4, 3, 1.5, 1.75], [1, 0, 1, 0])).round(3)
+        array([100.])
+    """
+    model = as_model(model)
+    data = data_for(model, data)
+    if steps is not None or not model.n_inputs:
+        steps = checks.count("steps", 1 if steps is None else steps)
+    needed = 2 if steps is None else samples_to_set_state(model) + steps + 1
+    if max(data.lengths) < needed:
+        raise ValueError(
+            f"Scoring this model at steps={steps} needs at least {needed} samples, but data has "
+            f"{max(data.lengths)}. Pass a longer record, or fewer steps."
+        )
+    return run(_score, unlabelled(model), stack(data), steps=steps)
+
+
+def _score(model: StateSpace, stacks: list[Trial], *, steps: int | None) -> Array:
+    stacks = [deviations(model, trials) for trials in stacks]
+    skipped = 0 if steps is None else samples_to_set_state(model) + steps - 1
+    counted = [
+        ~jnp.isnan(t.y) & (t.is_real & (jnp.arange(t.y.shape[1]) >= skipped))[..., None]
+        for t in stacks
+    ]
+
+    def total(values: list[Array], power: int = 1) -> Array:
+        terms = (jnp.where(c, x, 0) ** power for c, x in zip(counted, values, strict=True))
+        return jnp.stack([term.sum((0, 1)) for term in terms]).sum(0)
+
+    samples = total([jnp.ones_like(t.y) for t in stacks])
+    mean = total([t.y for t in stacks]) / positive_or_one(samples)
+    spread = safe_sqrt(total([t.y - mean for t in stacks], 2))
+    level = jnp.sqrt(samples) * (jnp.abs(mean) + jnp.abs(model.y_offset))
+    constant = spread <= 4 * epsilon(mean) * level
+
+    if steps is None:
+        weights = jnp.where(constant, 0, samples / jnp.where(constant, 1, spread) ** 2)
+        errors = [simulation_error(model, trials, weights) for trials in stacks]
+    else:
+        filter = Filter.of(model)
+        errors = [each_trial(lambda t: forecast_error(filter, t, steps), s) for s in stacks]
+    miss = safe_sqrt(total(errors, 2))
+    held = miss <= epsilon(mean) ** 0.4 * jnp.maximum(level, epsilon(mean) ** 0.25)
+    percent = 100 * jnp.where(constant, held, 1 - miss / jnp.where(constant, 1, spread))
+    overflowed = jnp.isnan(percent) & jnp.isfinite(model.A).all()
+    return jnp.where(samples == 0, jnp.nan, jnp.where(overflowed, -jnp.inf, percent))
+
+
+def forecast_error(filter: Filter, trial: Trial, steps: int) -> Float[Array, "time outputs"]:
+    """Each output less its prediction from the outputs up to `steps` before it."""
+    model = filter.model
+    x = predicted_states(filter, plausible_start(model, default_start(model), trial), trial)
+    drive = trial.u @ model.B.T
+
+    def one_further(x: Array, _: None) -> tuple[Array, None]:
+        return jnp.pad((x @ model.A.T + drive)[:-1], ((1, 0), (0, 0))), None
+
+    x, _ = lax.scan(one_further, x, length=steps - 1)
+    return trial.y - x @ model.C.T - trial.u @ model.D.T
+
+
+def simulation_error(
+    model: StateSpace, trials: Trial, weights: Float[Array, " outputs"]
+) -> Float[Array, "stack time outputs"]:
+    """The outputs less their simulation from the first states that fit them best; zero in gaps."""
+    A, C = model.A, model.C
+    size = trials.y.shape[1]
+    seen = ~jnp.isnan(trials.y) & trials.is_real[..., None]
+    information = rarely(
+        "gaps",
+        jnp.isnan(trials.y).any(),
+        lambda: each_trial(lambda seen: _information_with_gaps(model, seen * weights), seen),
+        lambda: each_trial(
+            lambda length: finite_gramian(A.T, (C.T * weights) @ C, length, size)[0], trials.length
+        ),
+    )
+
+    def fit(trial: Trial, seen: Bool[Array, "time outputs"], information: Array) -> Array:
+        floor = 16 * epsilon(A) * positive_or_one(jnp.diag(information))
+
+        def error_from(x0: Array) -> Array:
+            return jnp.where(seen, trial.y - respond(model, trial.u, x0), 0)
+
+        def improve(x0: Array, _: None) -> tuple[Array, None]:
+            pull = (error_from(x0) * weights) @ C
+            gradient = linear_recursion(A.T, pull[::-1], jnp.zeros_like(x0))[-1]
+            return x0 + jnp.linalg.solve(information + jnp.diag(floor), gradient), None
+
+        # The second round wins back the digits that the normal equations lose.
+        return error_from(lax.scan(improve, jnp.zeros_like(A[0]), length=2)[0])
+
+    return each_trial(fit, trials, seen, information)
+
+
+def _information_with_gaps(model: StateSpace, weights: Float[Array, "time outputs"]) -> Array:
+    """`sum_t (C A^t)' diag(weights[t]) C A^t`, by Horner's rule over blocks."""
+    block = max(1, min(64, 2**20 // model.C.size))
+    rows = observability(model.A, model.C, block).reshape(-1, model.order)
+    leap = jnp.linalg.matrix_power(model.A, block)
+
+    @jax.checkpoint
+    def earlier(later: Array, weights: Array) -> tuple[Array, None]:
+        return (rows.T * weights.ravel()) @ rows + leap.T @ later @ leap, None
+
+    return lax.scan(earlier, jnp.zeros_like(model.A), in_blocks(weights, block), reverse=True)[0]

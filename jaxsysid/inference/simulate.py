@@ -1,0 +1,118 @@
+"""`simulate`: the outputs of a model, from inputs and an initial state."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from ..core import checks
+from ..core.calls import run
+from ..core.data import Data, as_list, as_signal
+from ..core.linalg import psd_factor
+from ..core.model import StateSpace, as_model, unlabelled
+from ..core.noise import regular, sensor, variances
+from ..core.recursion import linear_recursion
+
+
+def simulate(
+    model: StateSpace,
+    u: Any = None,
+    *,
+    steps: int | None = None,
+    x0: Any = None,
+    key: PRNGKeyArray | None = None,
+) -> Any:
+    """Run `x[t+1] = A x[t] + B u[t]`, `y[t] = C x[t] + D u[t]`, in the units of the data.
+
+    Args:
+        model: The model.
+        u: Inputs `(steps, inputs)`, or a list of trials of them.
+        steps: The number of samples; by default, the length of `u`.
+        x0: The first state; by default zero, the equilibrium at the model's offsets.
+        key: A JAX random key. With one, the model's noise is added.
+
+    Returns:
+        Outputs `(steps, outputs)`, or a list of them. The cost is `O(steps order^2)`.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> model = sid.StateSpace(A=[[0.5]], B=[[1.0]], C=[[1.0]])
+        >>> sid.simulate(model, [1, 1, 1, 1]).ravel()
+        array([0.  , 1.  , 1.5 , 1.75])
+    """
+    model = as_model(model)
+    x0 = np.zeros(model.order) if x0 is None else as_state(model, x0)
+    if isinstance(key, int):
+        raise ValueError(f"key={key} is not a JAX random key. Pass jax.random.key({key}).")
+    inputs = coming_inputs(model, u.u if isinstance(u, Data) else u, steps)
+    if not isinstance(inputs, list):
+        return run(_simulate, unlabelled(model), inputs, x0, key)
+    keys = [None] * len(inputs) if key is None else list(jax.random.split(key, len(inputs)))
+    return [run(_simulate, unlabelled(model), u, x0, k) for u, k in zip(inputs, keys, strict=True)]
+
+
+def as_state(model: StateSpace, x0: Any) -> Float[Array, " n"]:
+    """Check an initial state."""
+    x0 = checks.finite_array("x0", x0)
+    if x0.size != model.order:
+        raise ValueError(f"x0 has shape {x0.shape}. Pass one value for each of {model.order} states.")
+    return x0.reshape(-1)
+
+
+def coming_inputs(model: StateSpace, u: Any, steps: int | None) -> Any:
+    """Check the inputs of `steps` samples that are still to come: an array, or a list of them."""
+    if steps is not None:
+        steps = checks.count("steps", steps)
+        width = max(model.n_outputs, model.order)
+        checks.limit_elements((steps, width), f"steps={steps:,}", "Ask for fewer steps at a time.")
+    if u is None:
+        if model.n_inputs:
+            raise ValueError(
+                f"The model has {model.n_inputs} inputs, and its outputs depend on them. Pass the "
+                f"coming inputs as u, of shape ({steps or 'steps'}, {model.n_inputs})."
+            )
+        if steps is None:
+            raise ValueError("The model has no inputs to set the length. Pass steps.")
+        return np.zeros((steps, 0))
+
+    signal = as_signal("u", u)
+    for trial in as_list(signal):
+        if trial.shape[1] != model.n_inputs or len(trial) < (steps or 0):
+            raise ValueError(
+                f"u has shape {trial.shape}, but the model has {model.n_inputs} inputs. Pass one "
+                f"row of them for each of the {steps or 'coming'} steps, as (time, channel)."
+            )
+    trials = [checks.finite_array("u", trial[:steps]) for trial in as_list(signal)]
+    return trials if isinstance(signal, list) else trials[0]
+
+
+def _simulate(model: StateSpace, u: Array, x0: Array, key: PRNGKeyArray | None) -> Array:
+    return respond(model, u - model.u_offset, x0, key) + model.y_offset
+
+
+def respond(
+    model: StateSpace,
+    u: Float[Array, "time inputs"],
+    x0: Float[Array, " n"],
+    key: PRNGKeyArray | None = None,
+) -> Float[Array, "time outputs"]:
+    """Simulate in deviations from the offsets."""
+    drive, direct = u @ model.B.T, u @ model.D.T
+    if key is not None:
+        w, v = _draw_noise(model, len(u), key)
+        drive, direct = drive + w, direct + v
+    return linear_recursion(model.A, drive, x0)[:-1] @ model.C.T + direct
+
+
+def _draw_noise(model: StateSpace, steps: int, key: PRNGKeyArray) -> tuple[Array, Array]:
+    scaled, unit = regular(model)
+    noise = sensor(scaled)
+    white = jax.random.normal(key, (steps, model.n_outputs + model.order), model.A.dtype)
+    shared, own = jnp.split(white, [model.n_outputs], axis=1)
+    v = shared * noise.factor if noise.factor.ndim == 1 else shared @ noise.factor.T
+    # The variance of w sets the floor, since subtracting what v explains can leave only rounding.
+    floor = 64 * model.order * jnp.finfo(v.dtype).eps * jnp.diag(jnp.diag(scaled.Q))
+    w = (shared @ noise.S + own @ psd_factor(noise.Q + floor).T) * unit
+    return jnp.where(jnp.diag(model.Q) > 0, w, 0), jnp.where(variances(model.R) > 0, v, 0)

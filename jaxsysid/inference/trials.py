@@ -1,0 +1,126 @@
+"""Trials stacked for `vmap`, as the inference kernels read them, and their results unstacked."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ..core.bridge import bridge
+from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ..core.model import StateSpace
+from ..core.record import join, padded_length
+from ..core.routes import rarely
+
+
+class Trial(NamedTuple):
+    """One trial, or a stack of them. Rows from `length` on are padding."""
+
+    y: Float[Array, "*stack time outputs"]
+    u: Float[Array, "*stack time inputs"]
+    length: Int[Array, "*stack"]
+
+    @property
+    def is_real(self) -> Bool[Array, "*stack time"]:
+        return jnp.arange(self.y.shape[-2]) < self.length[..., None]
+
+
+class PerTrial(list):
+    """A list with one result a trial. `results.mean` is the list of their means."""
+
+    def __getattr__(self, name: str) -> list:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return [getattr(result, name) for result in self]
+
+
+jax.tree_util.register_pytree_node(PerTrial, lambda x: (list(x), None), lambda _, x: PerTrial(x))
+
+
+def data_for(model: StateSpace, data: Any, name: str = "data") -> Data:
+    """Convert `data`, and check that it has the model's channels."""
+    data = as_data(data, name)
+    if data.n_outputs != model.n_outputs:
+        raise ValueError(
+            f"The model has {model.n_outputs} outputs, but {name} has {data.lengths[0]} samples of "
+            f"{data.n_outputs} channels. Pass the model's channels, as (time, channel)."
+        )
+    if data.n_inputs != model.n_inputs:
+        remedy = f"Pass {name}=Data(y, u)" if model.n_inputs else "Pass the outputs alone"
+        raise ValueError(
+            f"The model has {model.n_inputs} inputs, but {name} has {data.n_inputs}. "
+            f"{remedy}, as the model was fitted."
+        )
+    refuse_infinities(data)
+    refuse_empty_channels(data, some_outputs_suffice=True)
+    return data
+
+
+def _groups(lengths: list[int]) -> list[list[int]]:
+    """Group the trials, longest first, so that padding at most triples the work."""
+    groups: list[list[int]] = []
+    total = 0
+    for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        total += lengths[i]
+        if groups and (len(groups[-1]) + 1) * lengths[groups[-1][0]] <= 3 * total:
+            groups[-1].append(i)
+        else:
+            groups.append([i])
+            total = lengths[i]
+    return [sorted(group) for group in groups]
+
+
+def stack(data: Data) -> list[Trial]:
+    """Stack the trials, in as few groups of similar length as will do."""
+    trials, lengths = data.trials, data.lengths
+    on_host = not any(isinstance(x, jax.Array) for trial in trials for x in trial)
+    stacks = []
+    for group in _groups(lengths):
+        size = max(lengths[i] for i in group)
+        if on_host:
+            size = padded_length(size, len(group) * (data.n_outputs + data.n_inputs))
+        y, u = (stack_arrays([join((trials[i][k],), size) for i in group]) for k in (0, 1))
+        stacks.append(Trial(y, u, np.array([lengths[i] for i in group], np.int32)))
+    return stacks
+
+
+def stack_arrays(arrays: list) -> Any:
+    """Stack, in JAX only if some array is there already."""
+    if len(arrays) == 1:
+        return arrays[0][None]
+    return (jnp if any(isinstance(x, jax.Array) for x in arrays) else np).stack(arrays)
+
+
+def stack_like(data: Data, arrays: list) -> list:
+    """Stack one array a trial, in the groups of `stack`."""
+    return [stack_arrays([arrays[i] for i in group]) for group in _groups(data.lengths)]
+
+
+def unstack(data: Data, stacks: list[PyTree], *, per_sample: bool = True) -> Any:
+    """Undo `stack` on a kernel's results: one result, or a list if the data is a list."""
+    lengths = data.lengths
+    results = PerTrial([None] * len(lengths))
+    for group, result in zip(_groups(lengths), stacks, strict=True):
+        for row, i in enumerate(group):
+            index = (row, slice(lengths[i] if per_sample else None))
+            results[i] = jax.tree.map(lambda x, index=index: x[index], result)
+    return results if isinstance(data.y, list) else results[0]
+
+
+def deviations(model: StateSpace, trials: Trial) -> Trial:
+    """Take the offsets off a stack of trials, and bridge the gaps in its inputs."""
+    real = trials.is_real[..., None]
+    u = trials.u - model.u_offset
+    if model.n_inputs:
+        measured = jnp.where(real, u, jnp.nan)
+        u = rarely("gaps", jnp.isnan(u).any(), lambda: jax.vmap(bridge)(measured), lambda: u)
+    return Trial(jnp.where(real, trials.y - model.y_offset, 0), jnp.where(real, u, 0), trials.length)
+
+
+def each_trial(function: Callable, *stacks: PyTree) -> PyTree:
+    """`vmap` over a stack, except that a lone trial keeps its faster unbatched loops."""
+    if len(jax.tree.leaves(stacks)[0]) > 1:
+        return jax.vmap(function)(*stacks)
+    return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], stacks)))

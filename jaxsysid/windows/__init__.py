@@ -1,0 +1,1 @@
+"""Second moments of the sliding windows of a record."""
