@@ -21,6 +21,15 @@ def same_poles(tolerance):
     return check
 
 
+def as_near_the_truth(plant):
+    """Two subspace methods differ by their noise, so each is compared with the true poles."""
+
+    def error(A):
+        return np.abs(np.linalg.eigvals(plant.A)[:, None] - np.linalg.eigvals(A)).min(1).max()
+
+    return lambda fit, A: error(fit.model.A) < max(1.5 * error(A), 0.02)
+
+
 def pydmd(x, **settings):
     from pydmd import DMD
 
@@ -45,7 +54,9 @@ def dmd_tall():
         Peer("scikit-learn", scikit_learn, 2, "sklearn"),
         Peer("the bare formula in NumPy", formula, 1 / 1.5),
     ]
-    return Job("DMD, 10,000 x 100", (x,), lambda x: sid.fit_dmd(x, ridge=ridge), peers, same_poles(1e-6))
+    return Job(
+        "DMD, 10,000 x 100", (x,), lambda x: sid.fit_dmd(x, ridge=ridge), peers, same_poles(1e-6)
+    )
 
 
 def dmd_wide():
@@ -82,7 +93,8 @@ def dmd_sweep():
 
 
 def outputs_only(samples, outputs, horizon, order, target):
-    y = sample(random_system(order, outputs), samples).y
+    plant = random_system(order, outputs)
+    y = sample(plant, samples).y
 
     def pyoma(method):
         from pyoma2.functions import ssi
@@ -95,12 +107,13 @@ def outputs_only(samples, outputs, horizon, order, target):
         (y,),
         lambda y: sid.fit_subspace(y, order=order, horizon=horizon),
         [Peer(f"pyOMA2 {m}", lambda m=m: pyoma(m), target, "pyoma2") for m in ("cov_R", "cov")],
-        same_poles(0.05),
+        as_near_the_truth(plant),
     )
 
 
 def with_inputs(samples, outputs, inputs, horizon, order):
-    data = sample(random_system(order, outputs, inputs), samples)
+    plant = random_system(order, outputs, inputs)
+    data = sample(plant, samples)
 
     def sippy():
         from sippy_unipi import system_identification
@@ -119,7 +132,7 @@ def with_inputs(samples, outputs, inputs, horizon, order):
         (data.y, data.u),
         lambda y, u: sid.fit_subspace(sid.Data(y, u), order=order, horizon=horizon),
         [Peer("SIPPY", sippy, 30, "sippy_unipi"), Peer("PSID", psid, 30, "PSID")],
-        same_poles(0.05),
+        as_near_the_truth(plant),
     )
 
 

@@ -82,5 +82,7 @@ def compare(makers: list[Callable[[], Job]]) -> None:
             missed = ", missed" if peer.target and theirs / ours < peer.target else ""
             target = f"{peer.target:.2g}x{missed}" if peer.target else ""
             ratio = f"{theirs / ours:.1f}x"
-            print(f"| {row} | {peer.name} | {milliseconds(theirs)} | {ratio} | {target} |", flush=True)
+            print(
+                f"| {row} | {peer.name} | {milliseconds(theirs)} | {ratio} | {target} |", flush=True
+            )
             row = " | | | "

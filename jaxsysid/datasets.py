@@ -47,7 +47,7 @@ def random_system(
         C=rng.standard_normal((outputs, order)),
         D=rng.standard_normal((outputs, inputs)) / 2,
         Q=noise**2 * np.eye(order),
-        R=noise**2 * np.eye(outputs),
+        R=np.full(outputs, noise**2),
         dt=dt,
     )
 
@@ -79,7 +79,7 @@ def oscillators(
         A=block_diag(*map(_rotation, poles)),
         C=np.kron(shapes, [1.0, 0.0]),
         Q=np.diag(np.repeat(-np.expm1(-2 * speed * ratio), 2)),
-        R=noise**2 * np.eye(outputs),
+        R=np.full(outputs, noise**2),
         dt=dt,
     )
 

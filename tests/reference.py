@@ -118,7 +118,9 @@ class JointGaussian:
         """The mean and covariance of everything, given these first outputs."""
         seen = self.y[: len(y)][~np.isnan(y)]
         gain = np.linalg.solve(self.cov[np.ix_(seen, seen)], self.cov[seen]).T
-        return self.mean + gain @ (y[~np.isnan(y)] - self.mean[seen]), self.cov - gain @ self.cov[seen]
+        return self.mean + gain @ (y[~np.isnan(y)] - self.mean[seen]), self.cov - gain @ self.cov[
+            seen
+        ]
 
     def log_density(self, y):
         seen = self.y[: len(y)][~np.isnan(y)]

@@ -92,7 +92,13 @@ def test_a_bad_call_names_its_cause(message):
 
 def test_integers_lists_and_masks_give_the_result_of_a_float_array():
     whole = np.round(100 * Y)
-    for form in (whole.astype(np.int16), whole.tolist(), list(whole), [whole], np.asfortranarray(whole)):
+    for form in (
+        whole.astype(np.int16),
+        whole.tolist(),
+        list(whole),
+        [whole],
+        np.asfortranarray(whole),
+    ):
         assert_allclose(sid.fit_dmd(form).A, sid.fit_dmd(whole).A, atol=1e-12)
     gappy = spoiled(np.nan)
     for form in (np.ma.masked_equal(spoiled(9.0), 9), spoiled(None)):

@@ -37,12 +37,16 @@ def test_each_ridge_gets_the_error_radius_and_norm_of_a_dense_loop(rng, outputs,
         for start in range(d, 30):
             y = list(valid.y[start - d : start] - y0)
             for t in range(start, min(start + steps, 30)):
-                y.append(A @ np.ravel(y[: -d - 1 : -1]) + B @ (valid.u[t - d : t] - u0)[::-1].ravel())
+                y.append(
+                    A @ np.ravel(y[: -d - 1 : -1]) + B @ (valid.u[t - d : t] - u0)[::-1].ravel()
+                )
                 if not np.isnan(y[-1] + valid.y[t]).any():
                     errors.append(y[-1] + y0 - valid.y[t])
                     baseline.append(mean - valid.y[t])
         companion = np.vstack([A, np.eye((d - 1) * outputs, d * outputs)])
-        assert_allclose(sweep.error[i], np.linalg.norm(errors) / np.linalg.norm(baseline), rtol=1e-7)
+        assert_allclose(
+            sweep.error[i], np.linalg.norm(errors) / np.linalg.norm(baseline), rtol=1e-7
+        )
         assert_allclose(sweep.radius[i], np.abs(np.linalg.eigvals(companion)).max(), rtol=2e-5)
         assert_allclose(sweep.norm[i], np.linalg.norm(companion), rtol=1e-7)
 

@@ -47,7 +47,9 @@ def test_poles_impulse_response_and_autocovariance_converge(plant):
     def errors(samples, seed):
         model = fit(sample(plant, samples, seed=seed)).model
         measures = [reference.autocovariance] + [reference.impulse_response] * bool(plant.n_inputs)
-        relative = [np.linalg.norm(f(model) - f(plant)) / np.linalg.norm(f(plant)) for f in measures]
+        relative = [
+            np.linalg.norm(f(model) - f(plant)) / np.linalg.norm(f(plant)) for f in measures
+        ]
         return [reference.pole_error(model.A, plant.A), *relative]
 
     short, long = (np.mean([errors(n, seed) for seed in range(3)], 0) for n in (2000, 200_000))
@@ -85,7 +87,9 @@ def test_units_and_offsets_change_nothing(powers, offset):
     model, plain = fit(moved).model, fit(data).model
     assert reference.pole_error(model.A, plain.A) < 1e-8
     for steps in (None, 1):
-        assert_allclose(sid.score(model, moved, steps=steps), sid.score(plain, data, steps=steps), 1e-6)
+        assert_allclose(
+            sid.score(model, moved, steps=steps), sid.score(plain, data, steps=steps), 1e-6
+        )
 
 
 def test_constant_and_duplicated_channels_are_ordinary():
@@ -104,7 +108,9 @@ def test_noise_free_data_gives_the_exact_plant_even_at_too_high_an_order(rng, or
     u = rng.standard_normal((2000, 2)) + 3
     data = sid.Data(sid.simulate(DRIVEN, u, x0=np.ones(4)) + 7, u)
     model = fit(data, order=order).model
-    assert_allclose(reference.impulse_response(model), reference.impulse_response(DRIVEN), atol=1e-8)
+    assert_allclose(
+        reference.impulse_response(model), reference.impulse_response(DRIVEN), atol=1e-8
+    )
     history, future = data.split(0.99)
     assert_allclose(sid.forecast(model, history, 20, u=future.u).mean, future.y, atol=1e-6)
 
@@ -114,7 +120,9 @@ def test_each_trial_and_each_gap_in_the_inputs_starts_afresh(rng):
     ys = [sid.simulate(DRIVEN, u, x0=50 * rng.standard_normal(4)) for u in us]
     us[0][300:340] = us[2][77, 1] = ys[2][500] = np.nan
     model = fit(sid.Data(ys, us)).model
-    assert_allclose(reference.impulse_response(model), reference.impulse_response(DRIVEN), atol=1e-8)
+    assert_allclose(
+        reference.impulse_response(model), reference.impulse_response(DRIVEN), atol=1e-8
+    )
 
 
 def test_without_feedthrough_D_is_zero():
@@ -193,7 +201,9 @@ def test_real_records_match_the_best_subspace_peer(record):
     margins = []
     for name, (order, horizon, peer) in BEST_PEER.items():
         train, test = daisy(record, name)
-        margins.append(sid.score(fit(train, order=order, horizon=horizon).model, test).mean() - peer)
+        margins.append(
+            sid.score(fit(train, order=order, horizon=horizon).model, test).mean() - peer
+        )
     assert min(margins) > -2.5, margins
     assert np.mean(margins) > 0
 

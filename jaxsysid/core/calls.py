@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
 from .routes import only_routes
+from .threads import quiet_blas
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=eqx.Module)
@@ -21,11 +22,12 @@ Module = TypeVar("Module", bound=eqx.Module)
 _routes: dict[Hashable, frozenset[str]] = {}
 
 
-def run(kernel: Callable[..., T], *args: PyTree, **static: Hashable) -> T:
+def run(kernel: Callable[..., T], *args: PyTree, side: int = 0, **static: Hashable) -> T:
     """Call `kernel(*args, **static)`, compiled, in the precision that the arguments ask for.
 
     NumPy arguments alone are computed in float64 and give NumPy results, whatever JAX's 64-bit
-    mode. JAX arrays keep their dtype and device.
+    mode. JAX arrays keep their dtype and device. `side` is that of the largest matrix that the
+    kernel factorises, where that can be large.
     """
     leaves = jax.tree.leaves(args)
     settings = tuple(static.items())
@@ -40,7 +42,7 @@ def run(kernel: Callable[..., T], *args: PyTree, **static: Hashable) -> T:
     dtype = np.dtype("float64" if double else "float32")
     signature = (kernel, settings, dtype, *(getattr(x, "shape", ()) for x in leaves))
     # The evaluation context keeps constants concrete inside a caller's `jit`.
-    with jax.enable_x64(double), jax.core.eval_context():
+    with jax.enable_x64(double), jax.core.eval_context(), quiet_blas(side):
         while True:
             routes = _routes.get(signature, frozenset())
             result, missed = _lean_program(kernel, settings, dtype, routes, args)

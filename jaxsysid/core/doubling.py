@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .linalg import epsilon, identity, positive_or_one, symmetric
+from .linalg import epsilon, identity, positive_or_one, probe, symmetric
 from .routes import any_in_batch
 
 Square = Float[Array, "n n"]
@@ -20,19 +20,40 @@ def _mantissa_bits(x: Array) -> int:
     return int(jnp.finfo(x.dtype).nmant)
 
 
-def radius(A: Square, squarings: int | None = None) -> Float[Array, ""]:
-    """`|A^k|^(1/k)` for `k = 2^squarings`: an upper bound that falls to the spectral radius."""
+def _square_repeatedly(A: Square, times: int) -> tuple[Square, Array, Array]:
+    """`A^k / bound^k` for `k = 2^times`, the squared norms on the way, and `bound`."""
 
     def square(power: Array, _: None) -> tuple[Array, Array]:
         size = jnp.sum(power**2)
         return power @ power / positive_or_one(size), size
 
-    squarings = squarings or _mantissa_bits(A) - 2
     largest = positive_or_one(lax.stop_gradient(jnp.max(jnp.abs(A))))
-    _, sizes = lax.scan(square, A / largest, length=squarings + 1)
-    weights = 0.5 ** jnp.arange(1, squarings + 2, dtype=A.dtype)
-    bound = largest * jnp.exp(jnp.sum(weights * jnp.log(jnp.where(sizes == 0, 1, sizes))))
+    power, sizes = lax.scan(square, A / largest, length=times)
+    weights = 0.5 ** jnp.arange(1, times + 1, dtype=A.dtype)
+    return power, sizes, largest * jnp.exp(weights @ jnp.log(jnp.where(sizes == 0, 1, sizes)))
+
+
+def radius(A: Square, squarings: int | None = None) -> Float[Array, ""]:
+    """`|A^k|^(1/k)` for `k = 2^squarings`: an upper bound that falls to the spectral radius."""
+    _, sizes, bound = _square_repeatedly(A, (squarings or _mantissa_bits(A) - 2) + 1)
     return jnp.where(sizes[-1] == 0, 0, bound)
+
+
+def rough_radius(A: Square) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+    """The spectral radius to about 1e-5, at a fifth of the cost, and whether to trust even that.
+
+    It squares in float32, and takes the last doublings on a vector. Far from normal matrices, whose
+    squares are much smaller than their size suggests, lose too many digits that way.
+    """
+
+    def apply(vector: Array, _: None) -> tuple[Array, Array]:
+        size = jnp.sum(vector**2)
+        return power @ vector * lax.rsqrt(positive_or_one(size)), size
+
+    power, sizes, bound = _square_repeatedly(A.astype(jnp.float32), 13)
+    _, growth = lax.scan(apply, probe((len(A),), power), length=65)
+    rest = jnp.mean(jnp.log(positive_or_one(growth[1:]))) / 2**14
+    return (bound * jnp.exp(rest)).astype(A.dtype), (sizes[1:].min() > 1e-5) & (growth[-1] > 0)
 
 
 def radius_tolerance(x: Array) -> float:

@@ -1,8 +1,7 @@
-"""Small dense linear algebra whose derivatives survive ties and rank deficiency."""
+"""Small dense linear algebra: factors and solves that survive rank deficiency."""
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -36,6 +35,35 @@ def positive_or_one(x: Array) -> Array:
     return jnp.where(x > 0, x, 1)
 
 
+def column_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " columns"]:
+    """`term(*arrays).sum(0)`, for a `term` that works row by row."""
+    rows, columns = arrays[0].shape
+    if columns <= 4096 or rows < 8:
+        return term(*arrays).sum(0)
+
+    # XLA's own sum down long rows is up to thirty times slower than adding them a few at a time.
+    def add(total: Array, first: Array) -> tuple[Array, None]:
+        for row in first + jnp.arange(8):
+            total += jnp.where(row < rows, term(*(x[row] for x in arrays)), 0)
+        return total, None
+
+    return lax.scan(add, jnp.zeros_like(term(*(x[0] for x in arrays))), jnp.arange(0, rows, 8))[0]
+
+
+def row_gram(x: Float[Array, "rows columns"]) -> Float[Array, "rows rows"]:
+    """`x x'`. Long rows go in slabs that stay in the cache."""
+    slab = max(2**19 // len(x), 1024)
+    slabs, rest = divmod(x.shape[1], slab)
+
+    def add(total: Array, first: Array) -> tuple[Array, None]:
+        part = lax.dynamic_slice_in_dim(x, first, slab, axis=1)
+        return total + part @ part.T, None
+
+    if slabs < 2:
+        return x @ x.T
+    return lax.scan(add, x[:, :rest] @ x[:, :rest].T, rest + slab * jnp.arange(slabs))[0]
+
+
 def probe(shape: tuple[int, ...], like: Array) -> Array:
     """A fixed matrix in general position."""
     return jnp.asarray(np.random.default_rng(0).standard_normal(shape), like.dtype)
@@ -43,7 +71,8 @@ def probe(shape: tuple[int, ...], like: Array) -> Array:
 
 def cholesky(cov: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The lower factor of a symmetric matrix."""
-    return lax.linalg.cholesky(cov, symmetrize_input=False)
+    # LAPACK reads by columns, so the transpose of a symmetric matrix saves a copy.
+    return lax.linalg.cholesky(cov.mT, symmetrize_input=False)
 
 
 def psd_factor(cov: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -92,7 +121,7 @@ def checked_cholesky(
 
     lower, enough = shielded(attempt, lambda result: result[1])(gram)
     # A Gram matrix that is not finite is past help.
-    return lower, ~enough & jnp.isfinite(jnp.trace(gram))
+    return lower, ~enough & jnp.isfinite(jnp.diag(gram).sum())
 
 
 def gram_factor(
@@ -136,51 +165,3 @@ def precise_factor(
     if gram.dtype != jnp.float64:  # One round gains only half the digits of the format.
         rough = lax.stop_gradient(rough @ cholesky(remainder(rough) + slack))
     return rough @ cholesky(remainder(rough))
-
-
-@jax.custom_jvp
-def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
-    """Eigenvalues, descending, and eigenvectors with a fixed sign, of a symmetric matrix."""
-    vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
-    return values[::-1], fix_signs(vectors[:, ::-1])
-
-
-@eigh.defjvp
-def _eigh_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
-    values, vectors = eigh(*primals)
-    change = vectors.T @ symmetric(tangents[0]) @ vectors
-    turn = change * _inverse_gaps(values, values[0] * epsilon(values))
-    return (values, vectors), (jnp.diag(change), vectors @ turn)
-
-
-@jax.custom_jvp
-def right_singular(a: Float[Array, "m n"]) -> tuple[Float[Array, " r"], Float[Array, "n r"]]:
-    """The squared singular values and right singular vectors, without forming `a' a`."""
-    _, values, rows = jnp.linalg.svd(a, full_matrices=False)
-    return values**2, fix_signs(rows.T)
-
-
-@right_singular.defjvp
-def _singular_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
-    (a,), (da,) = primals, tangents
-    values, vectors = right_singular(a)
-    image, moved = a @ vectors, da @ vectors
-    change = 2 * symmetric(image.T @ moved)
-    noise = values[0] * (len(values) * epsilon(a)) ** 2
-    turn = vectors @ (change * _inverse_gaps(values, noise))
-    if a.shape[0] < a.shape[1]:  # The vectors also turn towards the null space.
-        outside = (da.T - vectors @ moved.T) @ image
-        turn += outside * jnp.where(values > noise, 1 / positive_or_one(values), 0)
-    return (values, vectors), (jnp.diag(change), turn)
-
-
-def fix_signs(vectors: Float[Array, "n r"]) -> Float[Array, "n r"]:
-    """Choose each column's sign by a rule that is the same on every device and for near data."""
-    return jnp.where(probe((len(vectors),), vectors) @ vectors < 0, -vectors, vectors)
-
-
-def _inverse_gaps(values: Float[Array, " n"], noise: Array) -> Float[Array, "n n"]:
-    """`1 / (values[j] - values[i])`, and zero at a tie: no subspace moves when tied vectors mix."""
-    gaps = values - values[:, None]
-    tied = jnp.abs(gaps) <= epsilon(values) ** 0.75 * jnp.abs(values + values[:, None]) + noise
-    return jnp.where(tied, 0, 1 / jnp.where(tied, 1, gaps))

@@ -60,7 +60,9 @@ class StateSpace(eqx.Module):
         P0: Any = None,
     ):
         given = dict(A=A, B=B, C=C, D=D, Q=Q, R=R, S=S, y_offset=y_offset, u_offset=u_offset, P0=P0)
-        arrays = _complete({k: checks.finite_array(k, v) for k, v in given.items() if v is not None})
+        arrays = _complete(
+            {k: checks.finite_array(k, v) for k, v in given.items() if v is not None}
+        )
         for name in given:
             setattr(self, name, arrays.get(name))
         self.labels = Labels(sampling_interval(dt))

@@ -105,7 +105,9 @@ def steady(sensor: Sensor) -> Steady:
     """Solve the Riccati equation of a sensor."""
     P = riccati(sensor.A, sensor.information, symmetric(sensor.Q))
     damping = jnp.linalg.inv(identity(P) + sensor.information @ P)
-    return Steady(P, sensor.A @ damping.T, sensor.A @ P @ damping @ sensor.C.T + sensor.S.T, damping)
+    return Steady(
+        P, sensor.A @ damping.T, sensor.A @ P @ damping @ sensor.C.T + sensor.S.T, damping
+    )
 
 
 def predictor_gain(model: "StateSpace") -> Float[Array, "n p"]:

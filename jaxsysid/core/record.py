@@ -21,6 +21,7 @@ class Record(eqx.Module):
     u: Float[Array, "time inputs"]
     ends: Int[Array, " trials"]
     longest: int = eqx.field(static=True)  # No trial is longer.
+    padded: bool = eqx.field(static=True, default=False)
 
     @property
     def size(self) -> int:
@@ -44,10 +45,15 @@ class Record(eqx.Module):
         """The first row of each trial."""
         return jnp.pad(self.ends[:-1], (1, 0))
 
-    def rows(self, index: Int[Array, "*shape"]) -> Float[Array, "*shape channels"]:
-        """`[y, u]` at these rows, and NaN past the last trial."""
+    def rows(
+        self, index: Int[Array, "*shape"], shift: Array | None = None, beyond: float = np.nan
+    ) -> Float[Array, "*shape channels"]:
+        """`[y, u] - shift` at these rows, and the value `beyond` past the last trial."""
         parts = [jnp.take(x, index, axis=0, mode="clip") for x in (self.y, self.u) if x.shape[1]]
-        return jnp.where((index < self.ends[-1])[..., None], jnp.concatenate(parts, -1), jnp.nan)
+        z = jnp.concatenate(parts, -1)
+        return jnp.where(
+            (index < self.ends[-1])[..., None], z if shift is None else z - shift, beyond
+        )
 
     def trial_of_rows(self) -> Int[Array, " time"]:
         """The trial of each row. Padding counts as one more."""
@@ -64,10 +70,10 @@ def pack(data: Data, *, pad: bool = True) -> Record:
     ends = np.cumsum(data.lengths, dtype=np.int32)
     size = int(ends[-1])
     on_host = not any(isinstance(x, jax.Array) for x in ys + us)
-    if pad and on_host:
+    if pad := pad and on_host and size * (data.n_outputs + data.n_inputs) <= _PADDING_LIMIT:
         size = padded_length(size, data.n_outputs + data.n_inputs)
     longest = min(size, 1 << (max(data.lengths) - 1).bit_length())
-    return Record(join(ys, size), join(us, size), ends, longest)
+    return Record(join(ys, size), join(us, size), ends, longest, pad)
 
 
 def padded_length(length: int, channels: int) -> int:

@@ -11,9 +11,10 @@ from jaxtyping import Array, Bool, Float
 from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.data import Data
-from ..core.linalg import cholesky, eigh, epsilon, unwhiten_map, whiten
+from ..core.linalg import cholesky, epsilon, unwhiten_map, whiten
 from ..core.record import Record, pack
 from ..core.routes import rarely
+from ..core.spectra import leading_eigenpairs
 from ..windows.covariance import window_covariance
 from ..windows.gram import Windows
 from ..windows.survey import survey
@@ -45,9 +46,9 @@ def canonical(
         lambda: cholesky(rows @ rows.T),
     )
     coupling = whiten(future, rows[:, :past])
-    squares, U = eigh(coupling @ coupling.T)
-    correlations = jnp.sqrt(jnp.clip(squares[:rank], epsilon(lower), None))
-    return Canonical(lower[:past, :past], future, coupling, correlations, U[:, :rank])
+    squares, U = leading_eigenpairs(coupling @ coupling.T, rank)
+    correlations = jnp.sqrt(jnp.clip(squares, epsilon(lower), None))
+    return Canonical(lower[:past, :past], future, coupling, correlations, U)
 
 
 def _positive_diagonal(lower: Array) -> Array:
@@ -96,7 +97,7 @@ def cca(a: Any, b: Any, *, rank: int, ridge: float = 0.0) -> CCA:
         raise ValueError(f"rank={rank} is more than the narrower table's {most} columns. Lower it.")
     columns = data.n_outputs + data.n_inputs
     checks.limit_side(columns, f"cca of {columns:,} columns", "Reduce the columns first.")
-    result = run(_cca, pack(data), checks.penalty("ridge", ridge), rank=rank)
+    result = run(_cca, pack(data), checks.penalty("ridge", ridge), side=columns, rank=rank)
     if not is_traced(result.correlations) and not result.ok:
         raise ValueError("a and b have fewer than two rows without a gap (NaN). Pass more samples.")
     return result

@@ -13,7 +13,7 @@ from ..core.model import StateSpace
 from ..core.record import Record, pack
 from ..core.recursion import linear_recursion
 from ..core.result import Status, deliver, first_failure, seal
-from ..windows.gram import Windows
+from ..windows.gram import Sums, Windows, window_sums
 from ..windows.imputation import with_enough_windows
 from ..windows.survey import Channels, survey
 from .dmd_operator import DMDFit, Operator
@@ -50,7 +50,8 @@ def fit_dmd(
     data = as_data(data)
     settings = dmd_settings(data, rank, delays, center)
     record = pack(data, pad=not settings.wide)
-    fit = run(fit_record, record, checks.penalty("ridge", ridge), settings=settings)
+    ridge = checks.penalty("ridge", ridge)
+    fit = run(fit_record, record, ridge, side=dmd_side(data, settings), settings=settings)
     return deliver(fit, data, lambda status: explain_dmd(status, settings))
 
 
@@ -74,16 +75,25 @@ def dmd_settings(data: Data, rank: Any, delays: Any, center: Any) -> Settings:
             "(time, channel)."
         )
     regressors, pairs = delays * channels, sum(data.lengths) - delays
-    wide = regressors > pairs
     if rank is not None:
         rank = checks.count("rank", rank)
         rank = rank if rank < min(regressors, pairs) else None
+    center = checks.choice("center", center, (False, True))
+    settings = Settings(rank, delays, center, wide=regressors > pairs)
     checks.limit_side(
-        max(pairs if wide else regressors + channels, delays * min(p, rank or pairs)),
+        dmd_side(data, settings),
         f"DMD of {pairs + delays:,} samples of {channels:,} channels at delays={delays}",
         "Use fewer delays, channels or samples.",
     )
-    return Settings(rank, delays, checks.choice("center", center, (False, True)), wide)
+    return settings
+
+
+def dmd_side(data: Data, settings: Settings) -> int:
+    """The side of the largest square matrix in the fit: its Gram matrix, or its state matrix."""
+    rank, delays, _, wide = settings
+    pairs = sum(data.lengths) - delays
+    gram = pairs if wide else (delays + 1) * (data.n_outputs + data.n_inputs)
+    return max(gram, delays * min(data.n_outputs, rank or pairs))
 
 
 def explain_dmd(status: Status, settings: Settings) -> str | None:
@@ -109,10 +119,16 @@ def fit_record(record: Record, ridge: Array, *, settings: Settings) -> DMDFit:
     return fit_windows(dmd_windows(record, channels, settings), channels, ridge, settings)
 
 
-def fit_windows(windows: Windows, channels: Channels, ridge: Array, settings: Settings) -> DMDFit:
+def fit_windows(
+    windows: Windows, channels: Channels, ridge: Array, settings: Settings, sums: Sums | None = None
+) -> DMDFit:
     """Regress, and write the result as a model in innovation form."""
-    regress = regress_wide if settings.wide else regress_tall
-    operator, R, pairs, imprecise = regress(windows, channels.has_gaps, ridge, settings.rank)
+    if settings.wide:
+        regression = regress_wide(windows, channels.has_gaps, ridge, settings.rank)
+    else:
+        sums = window_sums(windows, channels.has_gaps) if sums is None else sums
+        regression = regress_tall(windows, sums, ridge, settings.rank)
+    operator, R, pairs, imprecise = regression
     p, K = windows.record.n_outputs, operator.K
     S = K * R if R.ndim == 1 else K @ R
     model = StateSpace(

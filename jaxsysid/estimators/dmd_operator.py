@@ -25,7 +25,9 @@ class Operator(NamedTuple):
     input_gains: Float[Array, "delays r inputs"]
 
     @staticmethod
-    def of(L: Array | None, M: Float[Array, "r regressors"], delays: int, outputs: int) -> "Operator":
+    def of(
+        L: Array | None, M: Float[Array, "r regressors"], delays: int, outputs: int
+    ) -> "Operator":
         """From the coefficients on the `regressor_columns`."""
         if L is not None and L.shape[0] <= L.shape[1]:
             L, M = None, L @ M
@@ -67,7 +69,9 @@ def regressor_columns(delays: int, outputs: int, inputs: int) -> Int[np.ndarray,
     """The places of `[y(t), y(t-1), ..., u(t), u(t-1), ..., y(t+1)]` in a window."""
     place = np.arange((delays + 1) * (outputs + inputs)).reshape(delays + 1, -1)
     past = place[-2::-1]
-    return np.concatenate([past[:, :outputs].ravel(), past[:, outputs:].ravel(), place[-1, :outputs]])
+    return np.concatenate(
+        [past[:, :outputs].ravel(), past[:, outputs:].ravel(), place[-1, :outputs]]
+    )
 
 
 class DMDFit(Result):

@@ -1,16 +1,14 @@
 """The regression behind DMD, over its regressors or over its samples, whichever are fewer."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import cholesky, epsilon, positive_or_one, symmetric, whiten
+from ..core.linalg import column_sums, epsilon, positive_or_one, row_gram, symmetric
 from ..core.routes import rarely
-from ..windows.gram import Windows, window_sums
-from ..windows.lags import sum_over_chunks
+from ..windows.gram import Sums, Windows
 from .dmd_operator import Operator, regressor_columns
 from .ridge import solve_ridge
 
@@ -22,15 +20,13 @@ class Regression(NamedTuple):
     imprecise: Bool[Array, ""]
 
 
-def regress_tall(
-    windows: Windows, has_gaps: Array, ridge: Array, rank: int | None
-) -> Regression:
+def regress_tall(windows: Windows, sums: Sums, ridge: Array, rank: int | None) -> Regression:
     """`X1 Z' (Z Z' + ridge I)^-1`, from the Gram matrix of the windows."""
     delays = windows.length - 1
     p, m = windows.record.n_outputs, windows.record.n_inputs
     columns = regressor_columns(delays, p, m)
     k = len(columns) - p
-    gram, _, pairs = window_sums(windows, has_gaps)
+    gram, _, pairs = sums
     if delays > 1 or m:
         gram = gram[np.ix_(columns, columns)]
 
@@ -79,16 +75,17 @@ def regress_wide(windows: Windows, has_gaps: Array, ridge: Array, rank: int | No
         return jnp.concatenate(parts, axis=1)
 
     def gram_of(M: Array) -> Array:
-        rows = regressors(M)
-        return rows @ rows.T
+        return row_gram(regressors(M))
 
-    samples = y @ y.T + u @ u.T
+    samples = row_gram(y) + u @ u.T
     gram = jnp.stack([samples[i : i + size, i : i + size] for i in range(delays)]).sum(0)
     gram = jnp.where(complete & complete[:, None], gram, 0)
     basis, _, _, imprecise = solve_ridge(gram, size, ridge, rank, gram_of, same_units=True)
     L = on_rows(basis.T, -1) @ y
-    energy = _column_squares(y, jnp.pad(complete, (delays, 0)))
-    R = _wide_noise(basis, complete, L, energy, ridge)
+    energy = column_sums(
+        lambda row, used: used * row**2, y, jnp.pad(complete, (delays, 0))[:, None]
+    )
+    R = _wide_noise(basis, complete, L, energy, ridge, orthogonal=rank is not None)
     operator = Operator.of(L.T, regressors(basis.T), delays, p)
     return Regression(operator, R, complete.sum().astype(y.dtype), imprecise)
 
@@ -99,6 +96,7 @@ def _wide_noise(
     L: Float[Array, "r outputs"],
     energy: Float[Array, " outputs"],
     ridge: Array,
+    orthogonal: bool,
 ) -> Float[Array, " outputs"]:
     """The residual variance of each output: its sum of squares over its degrees of freedom.
 
@@ -108,22 +106,17 @@ def _wide_noise(
     used, pairs = basis.any(axis=0), complete.sum().astype(L.dtype)
     spare = jnp.maximum(pairs - used.sum().astype(L.dtype), 0)
     inverse = basis.T @ basis
-    lower = cholesky(inverse + jnp.diag(~used).astype(L.dtype))
-    weight = jnp.where(spare > 0, ridge, 1 / positive_or_one(jnp.trace(inverse)))
-    kept = whiten(lower, jnp.eye(len(L), dtype=L.dtype))
-    outside = jnp.where(spare > 0, jnp.maximum(energy - _column_squares(kept @ L), 0), 0)
-    inside = _column_squares((weight * lower.T) @ L)
+    weight = jnp.where(spare > 0, ridge, 1 / positive_or_one(jnp.diag(inverse).sum()))
+    # The residuals are the targets' part outside the basis, and the part that the ridge leaves.
+    scale = jnp.sqrt(positive_or_one(jnp.diag(inverse)))
+    kept = jnp.linalg.inv(inverse / jnp.outer(scale, scale) + jnp.diag(~used)) / jnp.outer(
+        scale, scale
+    )
+    form = weight**2 * inverse - (spare > 0) * kept
+    if orthogonal:
+        change = column_sums(lambda row, weight: weight * row**2, L, jnp.diag(form)[:, None])
+    else:
+        change = column_sums(jnp.multiply, L, form @ L)
+    squares = jnp.maximum((spare > 0) * energy + change, 0)
     freedom = spare + jnp.sum(((weight * basis * complete[:, None]) @ basis.T) ** 2)
-    return (outside + inside) / positive_or_one(freedom) + epsilon(L) * energy / (pairs + 1)
-
-
-def _column_squares(x: Float[Array, "rows columns"], counted: Array | None = None) -> Array:
-    """A few rows at a time, which XLA does many times faster than one sum down the columns."""
-    weights = jnp.ones(len(x), x.dtype) if counted is None else counted.astype(x.dtype)
-    rows = min(len(x), 8)
-
-    def part(index: Array) -> Array:
-        scaled = jnp.take(weights, index, mode="fill", fill_value=0)
-        return functools.reduce(jnp.add, (scaled[i] * x[index[i]] ** 2 for i in range(rows)))
-
-    return sum_over_chunks(part, len(x), rows)
+    return squares / positive_or_one(freedom) + epsilon(L) * energy / (pairs + 1)

@@ -12,14 +12,14 @@ from jaxtyping import Array, Float, PyTree
 from ..core import checks
 from ..core.calls import is_traced, replace, run
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
-from ..core.doubling import radius, radius_tolerance
+from ..core.doubling import radius, radius_tolerance, rough_radius
 from ..core.linalg import positive_or_one, resolution, safe_sqrt
 from ..core.record import Record, pack
 from ..core.result import Status, deliver, first_failure, seal
 from ..core.routes import rarely
-from ..windows.gram import Windows
+from ..windows.gram import window_sums
 from ..windows.survey import survey
-from .dmd import Settings, dmd_settings, dmd_windows, explain_dmd, fit_windows
+from .dmd import Settings, dmd_settings, dmd_side, dmd_windows, explain_dmd, fit_windows
 from .dmd_operator import DMDFit
 from .dmd_validation import Spectrum, fewer_channels, rollout_squares, rollouts, spectrum
 from .growth import stability_costs_too_much
@@ -62,7 +62,7 @@ def sweep_dmd(
     """Fit DMD at many ridges, and return the stable one that forecasts held-out samples best.
 
     The data is factorised once, or once a fold. Each ridge then costs its roll-outs and some
-    twenty products of the operator's size.
+    thirteen products of the operator's size.
 
     Args:
         data: A `Data`, or the outputs alone.
@@ -96,6 +96,7 @@ def sweep_dmd(
         None if valid is None else pack(held_out, pad=False),
         ridges,
         max_radius,
+        side=dmd_side(data, settings),
         settings=settings,
         steps=steps,
     )
@@ -161,7 +162,8 @@ def _sweep(
     windows, held_out = all_windows[0], all_windows[-2]
     baseline = all_windows[-1].samples(jnp.array(0))[: windows.record.n_outputs]
 
-    whole = spectrum(windows, channels.has_gaps, settings.rank)
+    sums = window_sums(windows, channels.has_gaps)
+    whole = spectrum(windows, sums, settings.rank)
     grid = _default_grid(whole, delays, max_radius) if ridges is None else ridges
     stride = min(steps, -(-held_out.record.size * steps // _PREDICTIONS))
 
@@ -169,7 +171,7 @@ def _sweep(
         first = start + jnp.arange(0, length, stride)
         runs = rollouts(held_out, first, jnp.asarray(start + length), steps)
         size = len(first) * delays * len(fitted.cross) + fitted.V.size
-        squares = each_ridge(lambda r: rollout_squares(fitted.operator(r, delays), runs), grid, size)
+        squares = each_ridge(lambda ridge: rollout_squares(fitted, ridge, runs), grid, size)
         if fitted.L is not None:
             squares += runs.squares(runs.targets - runs.targets @ fitted.L @ fitted.L.T)
         return squares, runs.squares(runs.targets - baseline), runs.counted.sum()
@@ -177,7 +179,9 @@ def _sweep(
     def validate_fold(start: Array) -> tuple[Array, Array, Array]:
         rows = jnp.arange(record.size)
         training = replace(windows, allowed=(rows + delays < start) | (rows >= start + fold))
-        return validate(spectrum(training, channels.has_gaps, settings.rank), start, fold)
+        return validate(
+            spectrum(training, window_sums(training, channels.has_gaps), settings.rank), start, fold
+        )
 
     if valid is None:
         fold = -(-record.size // _FOLDS)
@@ -197,7 +201,9 @@ def _sweep(
         lambda: (radii[error.argmin()] > 1) & stability_costs_too_much(cost, record),
         lambda: jnp.array(False),
     )
-    fit = fit_windows(original, channels, grid[chosen], settings)
+    fit = fit_windows(
+        original, channels, grid[chosen], settings, sums if windows is original else None
+    )
     code = first_failure(
         {
             Status.NEGATIVE_RIDGE: ~(grid >= 0).all(),
@@ -222,7 +228,9 @@ def each_ridge(function: Callable[[Array], PyTree], ridges: Array, values: int) 
 
 def _default_grid(whole: Spectrum, delays: int, max_radius: Array) -> Float[Array, " ridges"]:
     # The operator's norm is at most |X1| / (2 sqrt(ridge)), so the last ridge is within the cap.
-    top = positive_or_one(delays * whole.target_squares) / jnp.minimum(max_radius, 1) ** (2 * delays)
+    top = positive_or_one(delays * whole.target_squares) / jnp.minimum(max_radius, 1) ** (
+        2 * delays
+    )
     present = whole.squares > (1e3 * resolution(top)) ** 2 * whole.squares[0]
     bottom = 1e-4 * jnp.min(jnp.where(present, whole.squares, top))
     grid = bottom * (top / bottom) ** jnp.linspace(0, 1, _GRID - 1, dtype=top.dtype)
@@ -232,18 +240,23 @@ def _default_grid(whole: Spectrum, delays: int, max_radius: Array) -> Float[Arra
 def _radii_and_norms(
     whole: Spectrum, ridges: Array, delays: int, outputs: int, max_radius: Array
 ) -> tuple[Array, Array]:
-    size = (delays * len(whole.cross)) ** 2 + whole.V.size
+    order = delays * len(whole.cross)
 
-    def measure(ridge: Array) -> tuple[Array, Array]:
+    def measure(ridge: Array) -> tuple[Array, Array, Array]:
         operator = whole.operator(ridge, delays)
-        return radius(operator.A, 20), safe_sqrt(jnp.sum(operator.gains**2) + (delays - 1) * outputs)
+        norm = safe_sqrt(jnp.sum(operator.gains**2) + (delays - 1) * outputs)
+        if order <= 32:
+            return radius(operator.A), jnp.array(True), norm
+        return *rough_radius(operator.A), norm
 
-    rough, norms = each_ridge(measure, ridges, size)
-    # The rough radius is an upper bound, so only one just over the cap can be on the wrong side.
-    in_doubt = (rough > max_radius) & (rough < max_radius + 1e-4)
+    def settle(ridge: Array, rough: Array, in_doubt: Array) -> Array:
+        def precise() -> Array:
+            return jnp.where(in_doubt, radius(whole.operator(ridge, delays).A), rough)
 
-    def precise() -> Array:
-        radii = each_ridge(lambda ridge: radius(whole.operator(ridge, delays).A), ridges, size)
-        return jnp.where(in_doubt, radii, rough)
+        return rarely("radius in doubt", in_doubt, precise, lambda: rough)
 
-    return rarely("radius in doubt", in_doubt.any(), precise, lambda: rough), norms
+    radii, trusted, norms = each_ridge(measure, ridges, order**2 + whole.V.size)
+    if order > 32:
+        in_doubt = ~trusted | (jnp.abs(radii - max_radius) < 1e-4)
+        radii = lax.map(lambda each: settle(*each), (ridges, radii, in_doubt))
+    return radii, norms

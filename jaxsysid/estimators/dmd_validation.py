@@ -12,10 +12,11 @@ from ..core.linalg import (
     positive_or_one,
     precise_factor,
     resolution,
-    right_singular,
+    row_gram,
 )
 from ..core.record import Record
-from ..windows.gram import Windows, window_sums
+from ..core.spectra import right_singular
+from ..windows.gram import Sums, Windows
 from .dmd_operator import Operator, regressor_columns
 
 
@@ -31,17 +32,17 @@ class Spectrum(NamedTuple):
     L: Float[Array, "outputs q"] | None
     target_squares: Float[Array, ""]
 
-    def coefficients(self, ridge: Float[Array, ""]) -> Float[Array, "q regressors"]:
+    def filter(self, ridge: Float[Array, ""]) -> Float[Array, " r"]:
         total = self.squares + ridge
         present = total > (10 * resolution(total)) ** 2 * self.squares[0]
-        return (self.cross * jnp.where(present, 1 / positive_or_one(total), 0)) @ self.V.T
+        return jnp.where(present, 1 / positive_or_one(total), 0)
 
     def operator(self, ridge: Float[Array, ""], delays: int) -> Operator:
         outputs = len(self.cross if self.L is None else self.L)
-        return Operator.of(self.L, self.coefficients(ridge), delays, outputs)
+        return Operator.of(self.L, (self.cross * self.filter(ridge)) @ self.V.T, delays, outputs)
 
 
-def spectrum(windows: Windows, has_gaps: Bool[Array, ""], rank: int | None) -> Spectrum:
+def spectrum(windows: Windows, sums: Sums, rank: int | None) -> Spectrum:
     """Factorise the regression of these windows."""
     record = windows.record
     columns = regressor_columns(windows.length - 1, record.n_outputs, record.n_inputs)
@@ -52,7 +53,7 @@ def spectrum(windows: Windows, has_gaps: Bool[Array, ""], rank: int | None) -> S
         Z, Y = rows[:, :k], rows[:, k:]
         target_squares = jnp.sum(Y**2)
     else:
-        gram = window_sums(windows, has_gaps).gram[columns[:, None], columns]
+        gram = sums.gram[columns[:, None], columns]
         scale = jnp.sqrt(positive_or_one(lax.stop_gradient(jnp.diag(gram))))
         lower, _ = gram_factor(
             gram / jnp.outer(scale, scale),
@@ -81,10 +82,9 @@ def fewer_channels(all_windows: list[Windows]) -> list[Windows]:
     scale = jnp.sqrt(positive_or_one(lax.stop_gradient(jnp.sum(y**2, axis=1))))
 
     def gram_of(M: Array) -> Array:
-        rows = (M / scale) @ y
-        return rows @ rows.T
+        return row_gram((M / scale) @ y)
 
-    gram = y @ y.T / jnp.outer(scale, scale)
+    gram = row_gram(y) / jnp.outer(scale, scale)
     rotated = scale[:, None] * precise_factor(gram, jnp.zeros_like(scale), gram_of)
     reduced = []
     for windows, z in zip(all_windows, parts, strict=True):
@@ -124,11 +124,23 @@ def rollouts(windows: Windows, first: Int[Array, " starts"], stop: Array, steps:
     return Rollouts(z[..., :p], z[..., p:], has_y[:delays].all(0) & driven & has_y[delays:])
 
 
-def rollout_squares(operator: Operator, held_out: Rollouts) -> Float[Array, ""]:
-    """The squared error of all the roll-outs, less any part outside the range of `operator.L`."""
-    delays, r, _ = operator.gains.shape
+def rollout_squares(fitted: Spectrum, ridge: Array, held_out: Rollouts) -> Float[Array, ""]:
+    """The squared error of all the roll-outs, less any part outside the range of `fitted.L`."""
+    delays, r = len(held_out.y) - len(held_out.counted), len(fitted.cross)
+    operator, history, targets = (
+        fitted.operator(ridge, delays),
+        held_out.y[:delays],
+        held_out.targets,
+    )
     K, B, feedback = operator.K.T, operator.B.T, operator.feedback.T
-    targets = held_out.targets if operator.L is None else held_out.targets @ operator.L
+    weights = jnp.ones((), K.dtype)
+    if fitted.L is not None:
+        targets = targets @ fitted.L
+    elif fitted.V.shape == (r, r):
+        # In the basis V, the ridges differ only in a diagonal, and share one large product a step.
+        history, targets = history @ fitted.V, targets @ fitted.V
+        K = feedback = fitted.cross.T @ fitted.V
+        weights = fitted.filter(ridge)
 
     def advance(x: Array, drive: Array, u: Array) -> Array:
         if delays > 1:
@@ -136,13 +148,13 @@ def rollout_squares(operator: Operator, held_out: Rollouts) -> Float[Array, ""]:
         return drive + u @ B if len(B) else drive
 
     def observe(x: Array, sample: tuple[Array, Array]) -> tuple[Array, None]:
-        return advance(x, sample[0] @ K, sample[1]), None
+        return advance(x, (weights * sample[0]) @ K, sample[1]), None
 
     def predict(x: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         target, u, counted = step
-        squares = jnp.sum(jnp.where(counted[:, None], x[:, :r] - target, 0) ** 2)
-        return advance(x, x[:, :r] @ feedback, u), squares
+        squares = jnp.sum(jnp.where(counted, jnp.sum((x[:, :r] - target) ** 2, axis=1), 0))
+        return advance(x, (weights * x[:, :r]) @ feedback, u), squares
 
     x = jnp.zeros((held_out.y.shape[1], delays * r), K.dtype)
-    x, _ = lax.scan(observe, x, (held_out.y[:delays], held_out.u[:delays]))
+    x, _ = lax.scan(observe, x, (history, held_out.u[:delays]))
     return lax.scan(predict, x, (targets, held_out.u[delays:], held_out.counted))[1].sum()

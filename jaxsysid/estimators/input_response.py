@@ -134,7 +134,9 @@ def _piece_grams(
         features = len(basis) + (record.n_inputs + 1) * (len(basis) + 1) + p
         return jnp.zeros((features, features), basis.dtype)
 
-    return lax.map(lambda piece: lax.cond(any_in_batch(piece[1] > 0), gram, nothing, *piece), pieces)
+    return lax.map(
+        lambda piece: lax.cond(any_in_batch(piece[1] > 0), gram, nothing, *piece), pieces
+    )
 
 
 def _solve(

@@ -10,17 +10,16 @@ from jaxtyping import Array, Bool, Float
 from ..core.linalg import (
     checked_cholesky,
     cholesky,
-    eigh,
     epsilon,
     identity,
     least_squares,
     positive_or_one,
     precise_factor,
     resolution,
-    right_singular,
     whiten,
 )
 from ..core.routes import rarely
+from ..core.spectra import leading_eigenpairs, right_singular
 
 
 class Ridge(NamedTuple):
@@ -48,7 +47,9 @@ def solve_ridge(
     k = regressors
     penalty = ridge * (jnp.arange(len(gram)) < k)
     squares = lax.stop_gradient(jnp.diag(gram) + penalty)
-    scale = jnp.sqrt(positive_or_one(jnp.full_like(squares, squares.max()) if same_units else squares))
+    scale = jnp.sqrt(
+        positive_or_one(jnp.full_like(squares, squares.max()) if same_units else squares)
+    )
     tolerance = max(1e-9, 1e3 * epsilon(gram))
     penalised = gram[:k, :k] + ridge * identity(gram[:k, :k])
 
@@ -56,12 +57,12 @@ def solve_ridge(
         directions = jnp.diag(1 / scale[:k])
         reduced = penalised / jnp.outer(scale[:k], scale[:k])
     else:
-        values, vectors = eigh(gram[:k, :k])
-        directions = vectors[:, :rank] / jnp.sqrt(positive_or_one(lax.stop_gradient(values[0] + ridge)))
+        values, vectors = leading_eigenpairs(gram[:k, :k], rank)
+        directions = vectors / jnp.sqrt(positive_or_one(lax.stop_gradient(values[0] + ridge)))
         reduced = directions.T @ penalised @ directions
     lower, ill_conditioned = checked_cholesky(reduced, tolerance)
     if rank is not None:  # A ridge makes the solve easy, but not the choice of directions.
-        ill_conditioned |= values[rank - 1] * tolerance < epsilon(gram) * values[0]
+        ill_conditioned |= values[-1] * tolerance < epsilon(gram) * values[0]
 
     def from_gram() -> tuple[Array, Array, Array]:
         basis = whiten(lower, directions.T).T

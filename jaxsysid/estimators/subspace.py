@@ -102,6 +102,7 @@ def fit_subspace(
         _fit_subspace,
         pack(data),
         checks.penalty("ridge", ridge),
+        side=2 * horizon * (data.n_outputs + data.n_inputs),
         order=order,
         horizon=horizon,
         stable=checks.choice("stable", stable, ("auto", True, False)),

@@ -57,7 +57,9 @@ def as_state(model: StateSpace, x0: Any) -> Float[Array, " n"]:
     """Check an initial state."""
     x0 = checks.finite_array("x0", x0)
     if x0.size != model.order:
-        raise ValueError(f"x0 has shape {x0.shape}. Pass one value for each of {model.order} states.")
+        raise ValueError(
+            f"x0 has shape {x0.shape}. Pass one value for each of {model.order} states."
+        )
     return x0.reshape(-1)
 
 

@@ -116,7 +116,9 @@ def deviations(model: StateSpace, trials: Trial) -> Trial:
     if model.n_inputs:
         measured = jnp.where(real, u, jnp.nan)
         u = rarely("gaps", jnp.isnan(u).any(), lambda: jax.vmap(bridge)(measured), lambda: u)
-    return Trial(jnp.where(real, trials.y - model.y_offset, 0), jnp.where(real, u, 0), trials.length)
+    return Trial(
+        jnp.where(real, trials.y - model.y_offset, 0), jnp.where(real, u, 0), trials.length
+    )
 
 
 def each_trial(function: Callable, *stacks: PyTree) -> PyTree:

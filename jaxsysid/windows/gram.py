@@ -1,13 +1,14 @@
 """The Gram matrix of all complete windows of a record, without the Hankel matrix.
 
 Sliding every window on by one sample changes the sum only at the ends of each unbroken stretch.
-So the first block row, which is a set of lag sums, and those ends determine the whole matrix.
+So the lag sums and those ends determine the whole matrix, exactly.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -33,8 +34,12 @@ class Windows(eqx.Module):
 
     def samples(self, index: Int[Array, "*shape"]) -> Float[Array, "*shape channels"]:
         """Shifted samples, with zeros in the gaps and past the end."""
-        z = self.record.rows(index)
-        return jnp.where(jnp.isfinite(z), z if self.shift is None else z - self.shift, 0)
+        z = self.record.rows(index, shift=self.shift)
+        return jnp.where(jnp.isfinite(z), z, 0)
+
+    def unbroken_samples(self, index: Int[Array, "*shape"]) -> Float[Array, "*shape channels"]:
+        """`samples`, a little faster, for a record without gaps."""
+        return self.record.rows(index, shift=self.shift, beyond=0)
 
     def starting_at(self, index: Int[Array, " rows"]) -> Float[Array, "rows width"]:
         span = index[:, None] + jnp.arange(self.length, dtype=index.dtype)
@@ -79,48 +84,48 @@ class Sums(NamedTuple):
 def window_sums(windows: Windows, has_gaps: Bool[Array, ""]) -> Sums:
     """Sum the complete windows and their outer products, at a cost that barely grows with length."""
     if len(windows.record.ends) > 1 or windows.allowed is not None:
-        parts = _broken_record(windows)
-    else:
-        parts = rarely(
-            "gaps", has_gaps, lambda: _broken_record(windows), lambda: _unbroken_record(windows)
-        )
-    first_row, first_total, gram_change, total_change, count = parts
-    channels = windows.record.n_channels
-
-    def slide(row: Array, change: Array) -> tuple[Array, Array]:
-        return jnp.pad((row + change)[:, :-channels], ((0, 0), (channels, 0))), row
-
-    first_row = first_row.swapaxes(0, 1).reshape(channels, -1)
-    _, rows = lax.scan(slide, first_row, gram_change.reshape(-1, channels, windows.width))
-    upper = rows.reshape(windows.width, -1)
-    above = jnp.arange(windows.width) >= jnp.arange(windows.width)[:, None]
-    earlier = jnp.tri(windows.length, k=-1, dtype=upper.dtype)
-    total = first_total + earlier @ total_change.reshape(-1, channels)
-    return Sums(jnp.where(above, upper, upper.T), total.ravel(), count.astype(upper.dtype))
+        return _broken_record(windows)
+    return rarely("gaps", has_gaps, lambda: _broken_record(windows), lambda: _one_stretch(windows))
 
 
-def _unbroken_record(windows: Windows) -> tuple[Array, ...]:
-    record, length = windows.record, windows.length
-    lagged, total = lag_sums(windows.samples, record.size, record.n_channels, length)
+def block_toeplitz(lagged: Float[Array, "lags c c"]) -> Float[Array, "lags*c lags*c"]:
+    """The symmetric matrix with these blocks in its first row."""
+    lags, c, _ = lagged.shape
+    strip = jnp.concatenate([lagged[:0:-1].mT, lagged]).swapaxes(0, 1).reshape(c, -1)
+    return _sliding(strip, lags * c, c * jnp.arange(lags - 1, -1, -1)).reshape(lags * c, -1)
+
+
+def _sliding(x: Array, width: int, starts: Array) -> Array:
+    """Slices of the last axis. The barrier keeps XLA from recomputing `x` for each."""
+    x = lax.optimization_barrier(x)
+    return jax.vmap(lambda start: lax.dynamic_slice_in_dim(x, start, width, axis=-1))(starts)
+
+
+def _one_stretch(windows: Windows) -> Sums:
+    """All the windows of the zero-padded record, less those that hang over its two ends."""
+    record, length, c = windows.record, windows.length, windows.record.n_channels
+    lagged, total = lag_sums(windows.unbroken_samples, record.size, c, length)
     count = record.ends[0] - length + 1
-    partial = windows.starting_at(count + jnp.arange(length, dtype=jnp.int32))
-    leading = partial[:, : record.n_channels]
-    lagged -= (leading.T @ partial).reshape(record.n_channels, length, -1).swapaxes(0, 1)
-    gained, lost = partial[0], windows.starting_at(jnp.zeros(1, jnp.int32))[0]
-    change = jnp.outer(gained, gained) - jnp.outer(lost, lost)
-    return lagged, total - leading.sum(0), change, gained - lost, count
+    edge = jnp.arange(length - 1, dtype=jnp.int32)
+    zeros = jnp.zeros((length - 1, c), total.dtype)
+    # Head and tail, with zeros between that serve as the padding of both.
+    ends = jnp.concatenate([windows.samples(count + edge), zeros, windows.samples(edge)])
+    partial = _sliding(ends.ravel(), windows.width, c * jnp.arange(2 * length - 2))
+    gram = block_toeplitz(lagged) - transposed(partial) @ partial
+    return Sums(gram, jnp.tile(total, length) - partial.sum(0), count.astype(total.dtype))
 
 
-def _broken_record(windows: Windows) -> tuple[Array, ...]:
-    record, length = windows.record, windows.length
+def _broken_record(windows: Windows) -> Sums:
+    """The first block row, then each next one: the same sums, with every stretch slid on by one."""
+    record, length, c = windows.record, windows.length, windows.record.n_channels
     complete = windows.complete()
-    lagged, total = lag_sums(windows.samples, record.size, record.n_channels, length, complete)
+    lagged, first_total = lag_sums(windows.samples, record.size, c, length, complete)
 
     # +1 for the window just past each stretch, and -1 for its first.
     signs = -jnp.diff(jnp.pad(complete, 1).astype(jnp.int32))
-    stretches = record.size // length + 2 + 2 * (windows.allowed is not None)
-    rows = min(2 * stretches, 128)
-    edges = jnp.flatnonzero(signs, size=2 * stretches + rows, fill_value=record.size + 1)
+    most = 2 * (record.size // length + 3)
+    rows = min(most, 128)
+    edges = jnp.flatnonzero(signs, size=most + rows, fill_value=record.size + 1)
 
     def changes(index: Array) -> tuple[Array, Array]:
         starts = edges[index].astype(jnp.int32)
@@ -128,5 +133,15 @@ def _broken_record(windows: Windows) -> tuple[Array, ...]:
         signed = jnp.take(signs, starts, mode="fill", fill_value=0)[:, None].astype(z.dtype) * z
         return transposed(signed) @ z, signed.sum(0)
 
-    change, total_change = sum_over_chunks(changes, 2 * stretches, rows, jnp.count_nonzero(signs))
-    return lagged, total, change, total_change, jnp.sum(complete, dtype=jnp.int32)
+    def slide(state: tuple, change: tuple) -> tuple[tuple, tuple]:
+        row, total = jax.tree.map(jnp.add, state, change)
+        return (jnp.pad(row[:, :-c], ((0, 0), (c, 0))), total), state
+
+    gram_change, total_change = sum_over_chunks(changes, most, rows, jnp.count_nonzero(signs))
+    first = lagged.swapaxes(0, 1).reshape(c, -1), first_total
+    upper, total = lax.scan(
+        slide, first, (gram_change.reshape(length, c, -1), total_change.reshape(length, c))
+    )[1]
+    upper = upper.reshape(windows.width, -1)
+    gram = jnp.where(jnp.tri(windows.width, dtype=bool), upper.T, upper)
+    return Sums(gram, total.ravel(), complete.sum().astype(total.dtype))

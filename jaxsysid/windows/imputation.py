@@ -8,17 +8,17 @@ key, so the result is a function of the data.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float
 
 from ..core.bridge import bridge
 from ..core.calls import replace
-from ..core.linalg import cholesky, eigh, epsilon, identity
+from ..core.linalg import cholesky, epsilon, identity
 from ..core.record import Record
 from ..core.routes import rarely
-from .gram import Windows, window_sums
+from ..core.spectra import eigh
+from .gram import Windows, block_toeplitz, window_sums
 from .lags import lag_sums
 from .survey import Channels
 
@@ -91,10 +91,7 @@ def _pairwise_covariance(z: Array, seen: Array, length: int) -> Float[Array, "wi
 
         return lag_sums(read, len(x), x.shape[1], length)[0]
 
-    lags = lagged(z) / jnp.maximum(lagged(seen.astype(z.dtype)), 1)
-    both_ways = jnp.concatenate([lags[:0:-1].mT, lags])
-    blocks = both_ways[np.arange(length) - np.arange(length)[:, None] + length - 1]
-    cov = blocks.swapaxes(1, 2).reshape(length * z.shape[1], -1)
+    cov = block_toeplitz(lagged(z) / jnp.maximum(lagged(seen.astype(z.dtype)), 1))
     return cov + 1.5 * jnp.maximum(-eigh(cov)[0][-1], 0) * identity(cov)
 
 

@@ -1,16 +1,14 @@
 """The mean and scale of each channel, and whether a record has gaps."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import epsilon, positive_or_one, safe_sqrt
+from ..core.linalg import column_sums, epsilon, positive_or_one, safe_sqrt
 from ..core.record import Record
 from ..core.routes import rarely
-from .lags import chunk_rows, sum_over_chunks
 
 
 class Channels(NamedTuple):
@@ -40,35 +38,37 @@ class Channels(NamedTuple):
 
 def survey(record: Record) -> Channels:
     """The mean and standard deviation of each channel, over the samples that it has."""
-    sums = [jnp.ones(record.size, x.dtype) @ x for x in (record.y, record.u)]
-    plain_mean = lax.stop_gradient(jnp.concatenate(sums)) / record.ends[-1].astype(record.y.dtype)
-    has_gaps = ~jnp.isfinite(plain_mean).all()
-    rows = chunk_rows(record.size, record.n_channels, least=1)
+    signals, real = (record.y, record.u), record.is_real()[:, None]
+    totals = [column_sums(lambda x: x, x) for x in signals]
+    has_gaps = ~jnp.isfinite(jnp.concatenate(totals)).all()
 
-    def column_sums(terms: Callable[[Array], tuple]) -> tuple:
-        def part(index: Array) -> tuple:
-            ones = jnp.ones(rows, plain_mean.dtype)
-            return tuple(ones @ x.astype(ones.dtype) for x in terms(record.rows(index)))
+    def plain() -> tuple[Array, Array]:
+        counted = real if record.padded else jnp.ones_like(real)
+        counts = [jnp.full_like(total, record.ends[-1]) for total in totals]
+        parts = [_moments(*each, counted) for each in zip(signals, totals, counts, strict=True)]
+        return jnp.concatenate(parts, axis=1), jnp.array(False)
 
-        return sum_over_chunks(part, record.size, rows)
+    def around_gaps() -> tuple[Array, Array]:
+        parts, unusable = [], jnp.array(False)
+        for x in signals:
+            seen = jnp.isfinite(x) & real
+            count = column_sums(lambda seen, x: seen.astype(x.dtype), seen, x)
+            total = column_sums(lambda x, seen: jnp.where(seen, x, 0), x, seen)
+            parts.append(_moments(x, total, positive_or_one(count), seen))
+            unusable |= (count == 0).any() | jnp.isinf(x).any()
+        return jnp.concatenate(parts, axis=1), unusable
 
-    def around_gaps() -> tuple[Array, Array, Array]:
-        total, seen, infinite = column_sums(
-            lambda z: (jnp.where(jnp.isfinite(z), z, 0), jnp.isfinite(z), jnp.isinf(z))
-        )
-        unusable = jnp.any((seen == 0) | (infinite > 0))
-        return lax.stop_gradient(total) / jnp.maximum(seen, 1), jnp.maximum(seen, 1), unusable
+    (mean, std), unusable = rarely("gaps", has_gaps, around_gaps, plain)
+    return Channels(mean, std, has_gaps, unusable)
 
-    def plain() -> tuple[Array, Array, Array]:
-        return plain_mean, jnp.full_like(plain_mean, record.ends[-1]), jnp.array(False)
 
-    rough, seen, unusable = rarely("gaps", has_gaps, around_gaps, plain)
-
-    def deviations(z: Array) -> tuple[Array, Array]:
-        deviation = jnp.where(jnp.isfinite(z), z - rough, 0)
-        return deviation, deviation**2
-
-    first, second = (total / seen for total in column_sums(deviations))
+def _moments(x: Array, total: Array, count: Array, counted: Array) -> Float[Array, "2 channels"]:
+    """A second pass, about a rough mean, loses nothing to an offset and finds constants exactly."""
+    rough = lax.stop_gradient(total / count)
+    first = column_sums(lambda x, counted: jnp.where(counted, x - rough, 0), x, counted) / count
+    second = (
+        column_sums(lambda x, counted: jnp.where(counted, rough - x, 0) ** 2, x, counted) / count
+    )
     variance = second - first**2
-    constant = variance <= 16 * epsilon(rough) * (second + epsilon(rough) * rough**2)
-    return Channels(rough + first, jnp.where(constant, 0, safe_sqrt(variance)), has_gaps, unusable)
+    constant = variance <= 16 * epsilon(x) * (second + epsilon(x) * rough**2)
+    return jnp.stack([rough + first, jnp.where(constant, 0, safe_sqrt(variance))])
