@@ -1,6 +1,6 @@
 """`StateSpace`: the one linear model type."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -14,7 +14,26 @@ from .labels import Labels, sampling_interval
 from .noise import predictor_gain
 
 
-class StateSpace(eqx.Module):
+class Model(eqx.Module):
+    """What every kind of model offers. Its arrays are in the units of its data."""
+
+    labels: eqx.AbstractVar[Labels]
+    order: eqx.AbstractVar[int]
+    n_outputs: eqx.AbstractVar[int]
+    n_inputs: eqx.AbstractVar[int]
+    y_offset: eqx.AbstractVar[Float[Array, " outputs"]]
+    u_offset: eqx.AbstractVar[Float[Array, " inputs"]]
+
+    @property
+    def dt(self) -> float:
+        """The time between two samples."""
+        return self.labels.dt
+
+
+M = TypeVar("M", bound=Model)
+
+
+class StateSpace(Model):
     """A linear model in discrete time, as an immutable pytree.
 
         x[t+1] = A x[t] + B u[t] + w[t]        cov(w) = Q, cov(v) = R, cov(w, v) = S
@@ -71,11 +90,6 @@ class StateSpace(eqx.Module):
             check_covariance("P0", self.P0)
 
     @property
-    def dt(self) -> float:
-        """The time between two samples."""
-        return self.labels.dt
-
-    @property
     def order(self) -> int:
         """The number of states."""
         return self.A.shape[-1]
@@ -100,22 +114,34 @@ def _batched_gain(model: StateSpace) -> Array:
     return predictor_gain(model) if model.A.ndim == 2 else jax.vmap(_batched_gain)(model)
 
 
-def unlabelled(model: StateSpace) -> StateSpace:
+def unlabelled(model: M) -> M:
     """The model as kernels take it."""
     return replace(model, labels=Labels())
 
 
-def as_model(model: Any) -> StateSpace:
-    """Check that a public function was given one model."""
-    if not isinstance(model, StateSpace):
+def one_model(model: Any) -> Model:
+    """Check that a public function was given one model, of any kind."""
+    if not isinstance(model, Model):
         remedy = "Pass the fit's .model." if hasattr(model, "model") else "Fit or build one."
-        raise ValueError(f"model is a {type(model).__name__}, not a StateSpace. {remedy}")
-    if model.A.ndim != 2:
+        raise ValueError(f"model is a {type(model).__name__}, not a model. {remedy}")
+    if model.y_offset.ndim != 1:
         raise ValueError(
-            f"model is a batch: its A has shape {model.A.shape}. Use jax.vmap over it, or take "
+            f"model is a batch of shape {model.y_offset.shape[:-1]}. Use jax.vmap over it, or take "
             "one member with jax.tree.map(lambda x: x[i], model)."
         )
     return model
+
+
+def as_model(model: Any) -> StateSpace:
+    """Check that a public function was given one linear model, and give its `StateSpace`."""
+    if isinstance(one_model(model), StateSpace):
+        return model
+    if not hasattr(model, "to_state_space"):
+        raise ValueError(
+            f"model is a {type(model).__name__}, which is not linear. Pass a StateSpace, such as "
+            "one of its components or its linearisation."
+        )
+    return model.to_state_space()
 
 
 def _complete(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -15,8 +15,14 @@ from .data import Data, refuse_empty_channels, refuse_infinities
 
 
 class Status(enum.IntEnum):
-    """Why a fit failed. A direct call raises instead; under a transformation, read `.status`."""
+    """How a fit ended.
 
+    Positive codes are failures: a direct call raises, and under a transformation the model is NaN.
+    Negative codes are remarks on a model that is fit for use.
+    """
+
+    COMPONENT_DROPPED = -2
+    DIVERGED = -1  # A refinement met NaN or ran away, and returned its best iterate.
     OK = 0
     BAD_DATA = 1
     NEGATIVE_RIDGE = 2
@@ -49,7 +55,7 @@ class Result(eqx.Module):
     @property
     def ok(self) -> Bool[Array, ""]:
         """Whether the fit succeeded. If not, its model is NaN."""
-        return self.code == Status.OK.value
+        return self.code <= Status.OK.value
 
     @property
     def status(self) -> Status | Int[Array, "*batch"]:
@@ -72,13 +78,13 @@ def seal(result: R) -> R:
     """End a kernel: a model that is not finite has failed, and a failed model is NaN."""
     finite = jnp.isfinite(sum(jnp.sum(x) for x in jax.tree.leaves(result.model)))
     code = jnp.where(result.ok & ~finite, jnp.int32(Status.NOT_FINITE.value), result.code)
-    model = jax.tree.map(lambda x: jnp.where(code == Status.OK.value, x, jnp.nan), result.model)
+    model = jax.tree.map(lambda x: jnp.where(code <= Status.OK.value, x, jnp.nan), result.model)
     return replace(result, model=model, code=code)
 
 
 def deliver(result: R, data: Data, explain: Callable[[Status], str | None]) -> R:
     """End a public call: raise if the fit failed, and give its model the data's labels."""
-    if not is_traced(result.code) and (status := Status(np.asarray(result.code).item())):
+    if not is_traced(result.code) and (status := Status(np.asarray(result.code).item())) > 0:
         refuse_infinities(data)
         refuse_empty_channels(data)
         raise ValueError(explain(status) or _MESSAGES.get(status, _MESSAGES[Status.NOT_FINITE]))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core.bridge import bridge
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
-from ..core.model import StateSpace
+from ..core.model import Model
 from ..core.record import join, padded_length
 from ..core.routes import rarely
 
@@ -39,7 +39,7 @@ class PerTrial(list):
 jax.tree_util.register_pytree_node(PerTrial, lambda x: (list(x), None), lambda _, x: PerTrial(x))
 
 
-def data_for(model: StateSpace, data: Any, name: str = "data") -> Data:
+def data_for(model: Model, data: Any, name: str = "data") -> Data:
     """Convert `data`, and check that it has the model's channels."""
     data = as_data(data, name)
     if data.n_outputs != model.n_outputs:
@@ -109,7 +109,7 @@ def unstack(data: Data, stacks: list[PyTree], *, per_sample: bool = True) -> Any
     return results if isinstance(data.y, list) else results[0]
 
 
-def deviations(model: StateSpace, trials: Trial) -> Trial:
+def deviations(model: Model, trials: Trial) -> Trial:
     """Take the offsets off a stack of trials, and bridge the gaps in its inputs."""
     real = trials.is_real[..., None]
     u = trials.u - model.u_offset
