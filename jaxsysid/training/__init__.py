@@ -1,0 +1,1 @@
+"""Refinement by gradients: parameters, losses, the one optimiser loop and the refiners."""

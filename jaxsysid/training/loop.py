@@ -1,0 +1,199 @@
+"""The one optimiser loop, which every refiner shares.
+
+A refiner subclasses one of the classes in `objective.py`, with its data as fields, and calls
+`minimise` from its public function, between two calls of `run`:
+
+    objective, start = run(prepare, unlabelled(model), stack(data))
+    descent = minimise(objective, start, optimizer=optimizer, max_steps=max_steps)
+    fit = run(conclude, objective, descent.parameters)
+
+`minimise` follows the precision rule of `run`. A direct call runs compiled stretches of steps from
+Python, which is how it shows progress and can be interrupted. Under a transformation it is one
+program of `max_steps` steps, which are skipped once every member of the batch has stopped. So it
+can also be called inside a kernel, for instance under a `vmap` over penalties.
+"""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from ..core import checks
+from ..core.calls import is_traced, run
+from ..core.linalg import epsilon
+from ..core.result import Status
+from ..core.routes import any_in_batch
+from .objective import Curved, Objective
+from .optimisers import LBFGS, LevenbergMarquardt, Optax, Optimiser, select
+
+_STRETCH = 256  # The most steps between two returns to Python.
+_STRETCH_SECONDS = 0.25
+_QUIET_SECONDS = 2.0  # No progress bar before this.
+_RUNAWAY = 0.5  # An optimiser that ends this far above its start has diverged.
+
+
+class Descent(NamedTuple):
+    """Where `minimise` ended."""
+
+    parameters: PyTree  # The best iterate, whose loss is never above that of the start.
+    losses: Float[Array, " steps+1"]  # Of the best iterate so far, from the start on.
+    code: Int[Array, ""]  # Status.OK or Status.DIVERGED.
+    steps: Int[Array, ""]  # Under a transformation, `losses` repeats its last entry after these.
+
+
+class _Best(NamedTuple):
+    parameters: PyTree
+    loss: Float[Array, ""]
+    merit: Float[Array, ""]  # The validation loss, or else the loss.
+
+
+class _State(NamedTuple):
+    point: PyTree
+    memory: PyTree
+    best: _Best
+    first_loss: Float[Array, ""]
+    milestone: Float[Array, ""]  # The merit at the last gain that counted.
+    idle: Int[Array, ""]  # Steps since then.
+    evaluations: Int[Array, ""]
+    stopped: Bool[Array, ""]
+    code: Int[Array, ""]
+
+
+def minimise(
+    objective: Objective,
+    start: PyTree,
+    *,
+    optimizer: Any = None,
+    max_steps: int,
+    tolerance: Any = 1e-6,
+    patience: int | None = None,
+    label: str = "refining",
+) -> Descent:
+    """Lower `objective.loss` from `start`, and keep the best iterate.
+
+    Args:
+        objective: The loss. With a validation loss, the best iterate is the one that validates
+            best, among those whose loss is no higher than at the start.
+        start: A pytree of float arrays.
+        optimizer: Any Optax optimiser. `None` is Levenberg-Marquardt for a `Curved` objective, and
+            L-BFGS for any other. Only those without a line search work under `grad`.
+        max_steps: The most steps. A trial that the optimiser turns down counts as one.
+        tolerance: A fall in the loss that is too small to matter.
+        patience: Stop after this many steps without a larger fall. The default suits the optimiser.
+        label: The text beside the progress bar, which a direct call shows after two seconds.
+
+    Example:
+        >>> import numpy as np
+        >>> from jaxsysid.training.objective import LeastSquares
+        >>> class Root(LeastSquares):
+        ...     square: np.ndarray
+        ...     def residuals(self, x):
+        ...         return x**2 - self.square
+        >>> minimise(Root(np.array([4.0, 9.0])), np.ones(2), max_steps=50).parameters.round(4)
+        array([2., 3.])
+    """
+    max_steps = checks.count("max_steps", max_steps, minimum=0)
+    default = LevenbergMarquardt() if isinstance(objective, Curved) else LBFGS()
+    rule: Optimiser = default if optimizer is None else Optax.of(optimizer)
+    limits = tolerance, np.int32(patience or rule.patience)
+    if any(map(is_traced, jax.tree.leaves((objective, start, tolerance)))):
+        return run(_descend, objective, start, limits, rule=rule, max_steps=max_steps)
+    return _descend_in_stretches(objective, start, limits, rule, max_steps, label)
+
+
+def _begin(start: PyTree, *, rule: Optimiser) -> _State:
+    unknown = jnp.array(jnp.inf, jax.tree.leaves(start)[0].dtype)
+    best, zero = _Best(start, unknown, unknown), jnp.int32(0)
+    return _State(start, rule.begin(start), best, unknown, unknown, zero, zero, zero > 0, zero)
+
+
+def _step(objective: Objective, state: _State, limits: tuple, rule: Optimiser) -> _State:
+    tolerance, patience = limits
+    tolerance = jnp.maximum(tolerance, 4 * epsilon(state.first_loss))
+    loss, proposal, memory, finished = rule.step(objective, state.point, state.memory, tolerance)
+    held_out = objective.validation(state.point)
+    merit = loss if held_out is None else held_out
+
+    first = state.evaluations == 0
+    first_loss = jnp.where(first, loss, state.first_loss)
+    finite = jnp.isfinite(loss)
+    better = finite & (loss <= first_loss) & ~(merit >= state.best.merit) & ~jnp.isnan(merit)
+    best = select(first | better, _Best(state.point, loss, merit), state.best)
+    gained = better & (merit < state.milestone - tolerance)
+    idle = jnp.where(gained, 0, state.idle + 1)
+    if isinstance(rule, Optax):
+        lost = ~finite | (loss > first_loss + _RUNAWAY)
+    else:  # These turn a bad trial down, so they are lost only where no trial is any good.
+        lost = jnp.isnan(loss) & (idle >= patience) | ~jnp.isfinite(first_loss)
+    return _State(
+        proposal,
+        memory,
+        best,
+        first_loss,
+        jnp.where(gained, merit, state.milestone),
+        idle,
+        state.evaluations + 1,
+        finished | (idle >= patience) | ~jnp.isfinite(first_loss),
+        jnp.where(lost, jnp.int32(Status.DIVERGED.value), jnp.int32(Status.OK.value)),
+    )
+
+
+def _descend(
+    objective: Objective, start: PyTree, limits: tuple, *, rule: Optimiser, max_steps: int
+) -> Descent:
+    @jax.checkpoint
+    def advance(state: _State) -> _State:
+        return select(state.stopped, state, _step(objective, state, limits, rule))
+
+    def advance_or_skip(state: _State, _: None) -> tuple[_State, Array]:
+        state = lax.cond(any_in_batch(~state.stopped), advance, lambda same: same, state)
+        return state, state.best.loss
+
+    state, losses = lax.scan(advance_or_skip, _begin(start, rule=rule), length=max_steps + 1)
+    return Descent(state.best.parameters, losses, state.code, state.evaluations - 1)
+
+
+def _stretch(
+    objective: Objective, state: _State, limits: tuple, length: Array, *, rule: Optimiser
+) -> tuple[_State, Float[Array, " stretch"]]:
+    def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
+        new = _step(objective, carry[0], limits, rule)
+        return new, carry[1].at[carry[0].evaluations - state.evaluations].set(new.best.loss)
+
+    return lax.while_loop(
+        lambda carry: ~carry[0].stopped & (carry[0].evaluations < state.evaluations + length),
+        advance,
+        (state, jnp.zeros(_STRETCH, state.first_loss.dtype)),
+    )
+
+
+def _descend_in_stretches(
+    objective: Objective, start: PyTree, limits: tuple, rule: Optimiser, max_steps: int, label: str
+) -> Descent:
+    state, losses, bar = run(_begin, start, rule=rule), [], None
+    done, length, busy = 0, 1, 0.0
+    try:
+        while done <= max_steps and not np.asarray(state.stopped):
+            length, began = min(length, max_steps + 1 - done), time.perf_counter()
+            state, part = run(_stretch, objective, state, limits, np.int32(length), rule=rule)
+            taken = int(np.asarray(state.evaluations)) - done
+            losses.append(np.asarray(part)[:taken])
+            seconds = time.perf_counter() - began
+            busy += seconds if done else 0  # The first stretch is mostly compilation.
+            done += taken
+            length = int(np.clip(length * _STRETCH_SECONDS / seconds, 1, _STRETCH))
+            if bar is None and busy > _QUIET_SECONDS:
+                from tqdm.auto import tqdm
+
+                bar = tqdm(desc=label, total=max_steps, initial=done - 1, unit="step", leave=False)
+            if bar is not None:
+                bar.set_postfix(loss=f"{losses[-1][-1]:.6g}", refresh=False)
+                bar.update(done - 1 - bar.n)
+    finally:
+        if bar is not None:
+            bar.close()
+    return Descent(state.best.parameters, np.concatenate(losses), state.code, np.int32(done - 1))

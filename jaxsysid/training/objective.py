@@ -1,0 +1,53 @@
+"""What the optimiser loop minimises."""
+
+import abc
+
+import equinox as eqx
+import jax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, PyTree
+
+
+class Objective(eqx.Module):
+    """A loss, with its data as fields: new data of the same shape then reuses the compiled loop.
+
+    The loop's thresholds suit a loss on a logarithmic scale, such as the negative log-likelihood
+    of one value, and parameters of about unit size.
+    """
+
+    @abc.abstractmethod
+    def loss(self, parameters: PyTree) -> Float[Array, ""]:
+        """What to minimise. The library's own optimisers step back from NaN and infinity."""
+
+    def validation(self, parameters: PyTree) -> Float[Array, ""] | None:
+        """A loss on held-out data, if there is one. It picks the iterate, and stops the loop."""
+        return None
+
+
+class Curved(Objective):
+    """A loss with a positive semidefinite stand-in for its Hessian: Gauss-Newton's or Fisher's."""
+
+    @abc.abstractmethod
+    def quadratic(
+        self, parameters: PyTree
+    ) -> tuple[Float[Array, ""], Float[Array, " size"], Float[Array, "size size"]]:
+        """The loss, its gradient and its curvature, in the order of `ravel_pytree(parameters)`."""
+
+
+class LeastSquares(Curved):
+    """Half a sum of squares, whose whole Jacobian fits in memory."""
+
+    @abc.abstractmethod
+    def residuals(self, parameters: PyTree) -> Float[Array, " residuals"]:
+        """The terms to square, penalties included."""
+
+    def loss(self, parameters: PyTree) -> Float[Array, ""]:
+        residuals = self.residuals(parameters)
+        return residuals @ residuals / 2
+
+    def quadratic(self, parameters: PyTree) -> tuple[Array, Array, Array]:
+        flat, unravel = ravel_pytree(parameters)
+        jacobian, residuals = jax.jacfwd(lambda x: (self.residuals(unravel(x)),) * 2, has_aux=True)(
+            flat
+        )
+        return residuals @ residuals / 2, residuals @ jacobian, jacobian.T @ jacobian
