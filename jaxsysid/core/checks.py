@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .calls import is_traced
+from .frames.libraries import library_of
+from .frames.reading import read_frame
 
 MAX_SIDE = 16_384  # Of a square matrix that a fit factorises: 2 GiB in float64.
 MAX_ELEMENTS = 2**30  # Of one array in a result: 8 GiB in float64.
@@ -16,6 +18,9 @@ MAX_ELEMENTS = 2**30  # Of one array in a result: 8 GiB in float64.
 
 def real_array(name: str, value: Any) -> Any:
     """Convert to floats. JAX arrays stay in JAX; everything else becomes NumPy float64."""
+    if library := library_of(value):
+        values = read_frame(library, value, name, time=False).values
+        return values[:, 0] if library(value).is_series else values
     if isinstance(value, list | tuple) and isinstance(_first_entry(value), jax.Array):
         value = jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):

@@ -1,24 +1,36 @@
 """`Data`: measured outputs and inputs, in one trial or several."""
 
+import dataclasses
 import numbers
 from typing import Any
 
 import equinox as eqx
 import numpy as np
 
-from . import checks
+from . import printing
 from .calls import is_traced, replace
-from .labels import Labels, sampling_interval
+from .frames.reading import Signal
+from .frames.timeline import Timeline, Timelines
+from .labels import Labelled, Labels, Names, as_names, refuse_other_sampling, relabelled
+from .signals import read_record
 
 
-class Data(eqx.Module):
+class Data(printing.Printable, Labelled):
     """A measured record.
+
+    pandas and Polars frames and series bring their channels' names and their times. The times
+    give `dt`, in seconds for dates, turn dropped rows into gaps, and align `u` with `y`.
 
     Args:
         y: Outputs `(time, outputs)`, one channel `(time,)`, or a list of such trials, which may
             differ in length. NaN marks a gap.
         u: Inputs, laid out as `y`. `u[t]` is applied at the time of `y[t]`.
-        dt: The time between two samples.
+        dt: The time between two samples. By default it is that of a frame's times, or else 1.
+        output_names: Names for the channels of an array, or the columns to take from a frame.
+        input_names: The same for `u`. Without `u`, these columns of the frame `y` are the inputs.
+        time: The column of a frame that holds the times, if it is not found by itself. False
+            takes the rows as they come.
+        time_unit: The unit of `dt`, such as `"s"`, for printouts and plots.
 
     Example:
         >>> import numpy as np, jaxsysid as sid
@@ -30,17 +42,25 @@ class Data(eqx.Module):
     y: Any
     u: Any
     labels: Labels = eqx.field(static=True)
+    _timelines: Timelines = Timelines()
 
-    def __init__(self, y: Any, u: Any = None, *, dt: float = 1.0):
-        self.y = as_signal("y", y)
-        self.u = None if u is None else _match_trials(self.y, as_signal("u", u))
-        self.labels = Labels(sampling_interval(dt))
+    def __init__(
+        self,
+        y: Any,
+        u: Any = None,
+        *,
+        dt: float | None = None,
+        output_names: Any = None,
+        input_names: Any = None,
+        time: Any = None,
+        time_unit: str | None = None,
+    ):
+        outputs = as_names("output_names", output_names)
+        inputs = as_names("input_names", input_names)
+        self.y, self.u, labels, self._timelines = read_record("y", y, u, outputs, inputs, time)
+        shape = self.n_outputs, self.n_inputs
+        self.labels = relabelled(labels, shape, dt, outputs, inputs, time_unit)
         refuse_infinities(self)
-
-    @property
-    def dt(self) -> float:
-        """The time between two samples."""
-        return self.labels.dt
 
     @property
     def trials(self) -> list[tuple[Any, Any]]:
@@ -64,6 +84,15 @@ class Data(eqx.Module):
         """The number of input channels."""
         return 0 if self.u is None else as_list(self.u)[0].shape[-1]
 
+    @property
+    def timelines(self) -> list[Timeline | None]:
+        """The times of each trial that came as a frame. They do not cross `jit` or `vmap`."""
+        lengths = self.lengths
+        if len(self._timelines) != len(lengths):
+            return [None] * len(lengths)
+        pairs = zip(self._timelines, lengths, strict=True)
+        return [times if times and len(times) == length else None for times, length in pairs]
+
     def split(self, fraction: float) -> tuple["Data", "Data"]:
         """Cut every trial in time, with `fraction` of its samples in the first part."""
         if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
@@ -82,15 +111,61 @@ class Data(eqx.Module):
             parts = [x[span] for x, span in zip(as_list(signal), spans, strict=True)]
             return parts if isinstance(signal, list) else parts[0]
 
-        return replace(self, y=take(self.y), u=None if self.u is None else take(self.u))
+        timelines = Timelines(t and t[span] for t, span in zip(self.timelines, spans, strict=True))
+        u = None if self.u is None else take(self.u)
+        return replace(self, y=take(self.y), u=u, _timelines=timelines)
+
+    def _facts(self) -> dict[str, Any]:
+        ys = as_list(self.y)
+        facts: dict[str, Any] = {"batch": ys[0].shape[:-2]} if ys[0].ndim > 2 else {}
+        lengths = [y.shape[-2] for y in ys]
+        facts["samples"] = sum(lengths)
+        if isinstance(self.y, list):
+            facts["trials"] = f"{len(ys):,}, of {min(lengths):,} to {max(lengths):,} samples"
+        elif times := self.timelines[0]:
+            facts["rows" if times.counts_rows else "times"] = f"{times.show(0)} to {times.show(-1)}"
+        facts |= printing.channels_and_dt(self)
+        arrays = ys + ([] if self.u is None else as_list(self.u))
+        if all(map(printing.is_concrete, arrays)):
+            gaps, values = sum(int(np.isnan(x).sum()) for x in arrays), sum(x.size for x in arrays)
+            facts["gaps"] = f"{gaps:,} of {values:,} values" if gaps else "none"
+        return facts
 
 
-def as_data(data: Any, name: str = "y") -> Data:
-    """Accept a `Data`, or the outputs alone."""
-    if isinstance(data, Data):
-        return data
-    # Skips the constructor's pass over the values: kernels notice infinities for free.
-    return replace(object.__new__(Data), y=as_signal(name, data), u=None, labels=Labels())
+def as_data(data: Any, name: str = "y", like: Labels | None = None) -> Data:
+    """Accept a `Data`, or the outputs alone.
+
+    `like` holds the labels of a model or of earlier data. Named channels are then taken by name,
+    inputs too if one frame holds both, and another sampling rate is refused.
+    """
+    outputs, inputs = (like.outputs, like.inputs) if like else (None, None)
+    if not isinstance(data, Data):
+        # Skips the constructor's pass over the values: kernels notice infinities for free.
+        y, u, labels, timelines = read_record(name, data, None, outputs, inputs)
+        data = replace(object.__new__(Data), y=y, u=u, labels=labels, _timelines=timelines)
+    elif like:
+        data = _with_channels(data, outputs, inputs, name)
+    if like:
+        refuse_other_sampling(data.labels, like, name)
+    return data
+
+
+def _with_channels(data: Data, outputs: Names | None, inputs: Names | None, name: str) -> Data:
+    """Put the channels in the order of these names, wherever both sides have names."""
+
+    def take(signal: Any, names: Names | None, wanted: Names | None) -> tuple[Any, Names | None]:
+        trials = [Signal(x, names).select(wanted, name) for x in as_list(signal)]
+        values = [trial.values for trial in trials]
+        return values if isinstance(signal, list) else values[0], trials[0].names
+
+    labels = data.labels
+    together = (
+        data.u is None and labels.outputs and inputs and set(inputs).isdisjoint(outputs or ())
+    )
+    u, inputs = take(*((data.y, labels.outputs) if together else (data.u, labels.inputs)), inputs)
+    y, outputs = take(data.y, labels.outputs, outputs)
+    labels = dataclasses.replace(labels, outputs=outputs, inputs=inputs)
+    return replace(data, y=y, u=u, labels=labels)
 
 
 def as_list(signal: Any) -> list:
@@ -100,60 +175,12 @@ def as_list(signal: Any) -> list:
 
 def as_signal(name: str, value: Any) -> Any:
     """Convert to one `(time, channel)` array, or to a list of them."""
-    if not _holds_trials(name, value):
-        return _as_trial(name, value)
-    trials = [_as_trial(f"{name}[{i}]", trial) for i, trial in enumerate(value)]
-    for i, trial in enumerate(trials):
-        if trial.shape[1] != trials[0].shape[1]:
-            raise ValueError(
-                f"The trials of {name} have different channels: {trials[0].shape[1]} in trial 0 "
-                f"and {trial.shape[1]} in trial {i}. Give every trial the same channels, as "
-                "(time, channel), with NaN for one that was not measured."
-            )
-    return trials
+    return read_record(name, value).y
 
 
-def _holds_trials(name: str, value: Any) -> bool:
-    """Tell a list of trials from an array that is written as a list of rows."""
-    if not isinstance(value, list | tuple) or not value:
-        return False
-    first = value[0]
-    if isinstance(first, list | tuple):
-        return bool(first) and (isinstance(first[0], list | tuple) or np.ndim(first[0]) > 0)
-    if np.ndim(first) != 1:
-        return np.ndim(first) > 1
-    if len(value) <= len(first) or any(np.shape(x) != np.shape(first) for x in value):
-        return True
-    if len(first) < 8:  # Too short to be trials.
-        return False
-    raise ValueError(
-        f"{name} is a list of {len(value)} arrays of length {len(first)}, which could be samples "
-        f"or trials. Pass np.stack({name}) for samples, or [x[:, None] for x in {name}] for trials."
-    )
-
-
-def _as_trial(name: str, value: Any) -> Any:
-    array = checks.real_array(name, value)
-    if array.ndim not in (1, 2):
-        remedy = f" Pass list({name}) for trials, or flatten each sample." if array.ndim else ""
-        raise ValueError(f"{name} has shape {array.shape}, but arrays are (time, channel).{remedy}")
-    if len(array) == 0 or (array.size == 0 and not name.startswith("u")):
-        raise ValueError(f"{name} is empty: its shape is {array.shape}. Pass at least one sample.")
-    return array[:, None] if array.ndim == 1 else array
-
-
-def _match_trials(y: Any, u: Any) -> Any:
-    ys, us = as_list(y), as_list(u)
-    if len(ys) != len(us):
-        raise ValueError(f"y has {len(ys)} trials and u has {len(us)}. Pass one u for each y.")
-    for i, (outputs, inputs) in enumerate(zip(ys, us, strict=True)):
-        if len(outputs) != len(inputs):
-            where = f" in trial {i}" if len(ys) > 1 else ""
-            raise ValueError(
-                f"y has {len(outputs)} samples and u has {len(inputs)}{where}, but their lengths "
-                "must be equal. Trim them to the same times; arrays are (time, channel)."
-            )
-    return us if isinstance(y, list) else us[0]
+def _channel(data: Data, signal: str, index: int) -> str:
+    names = data.labels.outputs if signal == "y" else data.labels.inputs
+    return repr(names[index]) if names else str(index)
 
 
 def refuse_infinities(data: Data) -> None:
@@ -164,8 +191,9 @@ def refuse_infinities(data: Data) -> None:
                 sample, channel = np.argwhere(np.isinf(trial))[0]
                 where = f"{name}[{i}]" if isinstance(signal, list) else name
                 raise ValueError(
-                    f"{where} is infinite at sample {sample} of channel {channel}. "
-                    "Replace infinities with NaN to treat them as gaps."
+                    f"{where} is infinite at sample {sample} of channel "
+                    f"{_channel(data, name, channel)}. Replace infinities with NaN to treat them "
+                    "as gaps."
                 )
 
 
@@ -179,6 +207,6 @@ def refuse_empty_channels(data: Data, *, some_outputs_suffice: bool = False) -> 
             raise ValueError(f"{name} holds nothing but gaps (NaN). Pass measured values.")
         if empty.any() and not (some_outputs_suffice and name == "y"):
             raise ValueError(
-                f"Channel {empty.argmax()} of {name} holds nothing but gaps (NaN). "
-                f"Drop the {empty.sum()} empty channel(s)."
+                f"Channel {_channel(data, name, empty.argmax())} of {name} holds nothing but gaps "
+                f"(NaN). Drop the {empty.sum()} empty channel(s)."
             )

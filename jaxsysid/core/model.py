@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from . import checks
+from . import checks, printing
 from .calls import is_traced, replace, run
-from .labels import Labels, sampling_interval
+from .labels import Labelled, Labels, relabelled
 from .noise import predictor_gain
 
 
-class Model(eqx.Module):
+class Model(printing.Printable, Labelled):
     """What every kind of model offers. Its arrays are in the units of its data."""
 
     labels: eqx.AbstractVar[Labels]
@@ -24,10 +24,11 @@ class Model(eqx.Module):
     y_offset: eqx.AbstractVar[Float[Array, " outputs"]]
     u_offset: eqx.AbstractVar[Float[Array, " inputs"]]
 
-    @property
-    def dt(self) -> float:
-        """The time between two samples."""
-        return self.labels.dt
+    def _facts(self) -> dict[str, Any]:
+        batch = self.y_offset.shape[:-1]
+        facts: dict[str, Any] = {"batch": batch} if batch else {}
+        precision = f"{self.y_offset.dtype}{', traced' * is_traced(self.y_offset)}"
+        return facts | {"order": self.order, **printing.channels_and_dt(self), "dtype": precision}
 
 
 M = TypeVar("M", bound=Model)
@@ -42,7 +43,8 @@ class StateSpace(Model):
     Here `y` and `u` are deviations from `y_offset` and `u_offset`. Whatever is not given reads as
     zeros, of width zero without inputs. `R` may be a vector: its diagonal. `P0`, if given, is the
     covariance of the state in operation; a model fitted with inputs remembers it, since it
-    depends on how hard they drive the plant.
+    depends on how hard they drive the plant. With `output_names` and `input_names`, the columns
+    of a frame are matched by name; a fitted model has those of its data.
 
     Example:
         >>> import jaxsysid as sid
@@ -77,6 +79,9 @@ class StateSpace(Model):
         y_offset: Any = None,
         u_offset: Any = None,
         P0: Any = None,
+        output_names: Any = None,
+        input_names: Any = None,
+        time_unit: str | None = None,
     ):
         given = dict(A=A, B=B, C=C, D=D, Q=Q, R=R, S=S, y_offset=y_offset, u_offset=u_offset, P0=P0)
         arrays = _complete(
@@ -84,7 +89,8 @@ class StateSpace(Model):
         )
         for name in given:
             setattr(self, name, arrays.get(name))
-        self.labels = Labels(sampling_interval(dt))
+        shape = self.n_outputs, self.n_inputs
+        self.labels = relabelled(Labels(), shape, dt, output_names, input_names, time_unit)
         _check_noise(self.Q, self.R, self.S)
         if self.P0 is not None:
             check_covariance("P0", self.P0)
@@ -109,6 +115,21 @@ class StateSpace(Model):
         """The steady gain of the predictor `x[t+1] = A x + B u + K (y - C x - D u)`."""
         return run(_batched_gain, unlabelled(self))
 
+    def _facts(self) -> dict[str, Any]:
+        facts = super()._facts()
+        if self.A.ndim > 2 or not printing.is_concrete(self.A):
+            return facts
+        if not np.isfinite(self.A).all():
+            return facts | {"values": "NaN, as after a failed fit"}
+        if self.order > 300:  # Its eigenvalues would keep the prompt waiting.
+            return facts
+        radius = np.abs(np.linalg.eigvals(np.asarray(self.A, float))).max(initial=0)
+        margin = 1e-9 if self.A.dtype == np.float64 else 1e-6
+        verdict = (
+            "stable" if radius < 1 - margin else "grows" if radius > 1 + margin else "marginal"
+        )
+        return facts | {"radius": f"{radius:.6g} ({verdict})"}
+
 
 def _batched_gain(model: StateSpace) -> Array:
     return predictor_gain(model) if model.A.ndim == 2 else jax.vmap(_batched_gain)(model)
@@ -121,6 +142,8 @@ def unlabelled(model: M) -> M:
 
 def one_model(model: Any) -> Model:
     """Check that a public function was given one model, of any kind."""
+    if hasattr(model, "to_discrete"):
+        raise ValueError("model is in continuous time. Pass model.to_discrete(dt).")
     if not isinstance(model, Model):
         remedy = "Pass the fit's .model." if hasattr(model, "model") else "Fit or build one."
         raise ValueError(f"model is a {type(model).__name__}, not a model. {remedy}")

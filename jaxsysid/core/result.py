@@ -4,7 +4,6 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from .calls import is_traced, replace
 from .data import Data, refuse_empty_channels, refuse_infinities
+from .printing import Printable, is_concrete, public_fields
 
 
 class Status(enum.IntEnum):
@@ -46,7 +46,7 @@ _MESSAGES = {
 }
 
 
-class Result(eqx.Module):
+class Result(Printable):
     """The part that all fits share."""
 
     model: Any
@@ -61,6 +61,22 @@ class Result(eqx.Module):
     def status(self) -> Status | Int[Array, "*batch"]:
         """The `Status`, or for a batched or traced fit its integer codes."""
         return self.code if is_traced(self.code) or self.code.ndim else Status(int(self.code))
+
+    def _facts(self) -> dict[str, Any]:
+        diagnostics = {k: v for k, v in public_fields(self).items() if k not in ("model", "code")}
+        model = self.model._facts() if isinstance(self.model, Printable) else {}
+        facts = {"status": _outcome(self.code), "model": self.model, **model}
+        return facts | {f".{k}" if k in facts else k: v for k, v in diagnostics.items()}
+
+
+def _outcome(code: Int[Array, "*batch"]) -> Any:
+    """A status in words, or how often each occurs in a batch."""
+    if not is_concrete(code):
+        return code
+    if not code.ndim:
+        return f"{'failed: ' * bool(code > 0)}{Status(int(code))!s}"
+    codes, counts = np.unique(code, return_counts=True)
+    return ", ".join(f"{n:,} {Status(int(c))!s}" for c, n in zip(codes, counts, strict=True))
 
 
 R = TypeVar("R", bound=Result)

@@ -1,5 +1,6 @@
 """`forecast`: the coming outputs and their uncertainty, from a history."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -8,22 +9,69 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..core import checks
-from ..core.calls import run
-from ..core.data import Data, as_list
+from ..core.calls import is_traced, replace, run
+from ..core.data import Data
+from ..core.frames.timeline import Timeline, Timelines
+from ..core.labels import Labels, Names, numbered
 from ..core.linalg import safe_sqrt
-from ..core.model import StateSpace, as_model, unlabelled
+from ..core.model import Model, StateSpace, as_model, unlabelled
 from ..core.noise import variances
+from ..core.printing import Printable
 from .filtering import Filter, Summary, summarise
 from .simulate import coming_inputs, respond
 from .start import Start, default_start, plausible_start
-from .trials import Trial, data_for, deviations, each_trial, stack, stack_like, unstack
+from .trials import PerTrial, Trial, data_for, deviations, each_trial, stack, stack_like, unstack
 
 
-class Forecast(eqx.Module):
+class Forecast(Printable):
     """The mean and standard deviation of each coming output. A 95% band is `mean ± 1.96 std`."""
 
     mean: Float[Array, "steps outputs"]
     std: Float[Array, "steps outputs"]
+    labels: Labels = eqx.field(static=True, default=Labels())
+    _past: Timelines = Timelines()
+
+    @property
+    def output_names(self) -> Names:
+        """The names of the outputs."""
+        return self.labels.outputs or numbered("y", self.mean.shape[-1])
+
+    @property
+    def timeline(self) -> Timeline:
+        """The coming times. Past `jit` or `vmap`, they count from the history's last sample."""
+        past = self._past[0] if self._past else None
+        return (past or Timeline.counting(1, self.labels.dt)).following(self.mean.shape[-2])
+
+    def to_frame(self, which: str = "mean") -> Any:
+        """The `"mean"` or the `"std"`, as a frame whose index continues that of the history.
+
+        It is a Polars frame if the history was one, and otherwise a pandas frame.
+        """
+        values = getattr(self, checks.choice("which", which, ("mean", "std")))
+        if is_traced(values) or values.ndim > 2:
+            raise ValueError(
+                "A frame holds one finished forecast, and this one is traced or batched. Call "
+                "to_frame outside jit, on one member: jax.tree.map(lambda x: x[i], forecast)."
+            )
+        return self.timeline.frame(values, self.output_names)
+
+    def _facts(self) -> dict[str, Any]:
+        *batch, steps, outputs = self.mean.shape
+        facts = {"steps": steps, "outputs": outputs}
+        return {"batch": batch, **facts} if batch else facts
+
+    def _table(self) -> dict[str, Any]:
+        if is_traced(self.mean) or self.mean.ndim > 2:
+            return {}
+        times = self.timeline
+        rows = range(min(len(times), 8))
+        table = {str(times.name or ""): [times.show(i) for i in rows]}
+        for k, name in enumerate(self.output_names[:4]):
+            pairs = zip(self.mean[: len(rows), k], self.std[: len(rows), k], strict=True)
+            table[str(name)] = [f"{mean:.5g} ± {std:.2g}" for mean, std in pairs]
+        if self.mean.shape[1] > 4:
+            table["..."] = ["..."] * len(rows)
+        return {k: column + ["..."] * (len(times) > len(rows)) for k, column in table.items()}
 
 
 def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> Any:
@@ -35,9 +83,11 @@ def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> A
 
     Args:
         model: The model.
-        history: Past outputs, as a `Data` with the past inputs if the model has any.
+        history: Past outputs, as a `Data` with the past inputs if the model has any. One frame
+            may hold both, if the model knows their names.
         steps: How many samples to predict.
-        u: The coming inputs, `(steps, inputs)`.
+        u: The coming inputs, `(steps, inputs)`. A frame with times is read from where the history
+            ends.
 
     Returns:
         A `Forecast`, or a list of them for a list of trials.
@@ -56,14 +106,25 @@ def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> A
     checks.limit_elements(
         (trials, steps, model.n_outputs), f"steps={steps:,}", "Ask for fewer steps at a time."
     )
-    inputs = as_list(coming_inputs(model, u.u if isinstance(u, Data) else u, steps))
-    if len(inputs) not in (1, trials):
-        raise ValueError(
-            f"history has {trials} trials and u has {len(inputs)}. Pass one u for each, or for all."
-        )
-    coming = stack_like(history, inputs * (trials // len(inputs)))
+    coming = stack_like(history, coming_inputs(model, u, steps, history))
     stacks = run(_forecast, unlabelled(model), stack(history), coming)
-    return unstack(history, stacks, per_sample=False)
+    return continuing(model, history, unstack(history, stacks, per_sample=False))
+
+
+def continuing(model: Model, history: Data, forecasts: Any) -> Any:
+    """Give the forecast of each trial the names of the outputs, and the times of its history."""
+    labels = history.labels if model.labels == Labels() else model.labels
+    labels = dataclasses.replace(labels, outputs=labels.outputs or history.labels.outputs)
+
+    def label(forecast: Forecast, past: Timeline | None, length: int) -> Forecast:
+        past = past or Timeline.counting(length, labels.dt, start=length - 1)
+        # One row has no step of its own.
+        past = dataclasses.replace(past, step=past.step or labels.index_step or labels.dt)
+        return replace(forecast, labels=labels, _past=Timelines([past]))
+
+    if not isinstance(forecasts, list):
+        return label(forecasts, history.timelines[0], history.lengths[0])
+    return PerTrial(map(label, forecasts, history.timelines, history.lengths))
 
 
 def _forecast(model: StateSpace, stacks: list[Trial], coming: list[Array]) -> list[Forecast]:

@@ -10,7 +10,9 @@ from jaxtyping import Array, Complex, Float
 from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.doubling import radius
+from ..core.labels import Labels
 from ..core.model import StateSpace, as_model
+from ..core.printing import Printable
 
 
 def spectral_radius(A: Any) -> Float[Array, ""]:
@@ -30,13 +32,21 @@ def spectral_radius(A: Any) -> Float[Array, ""]:
     return run(radius, A)[()]
 
 
-class Modes(eqx.Module):
+class Modes(Printable):
     """One row for each real pole or conjugate pair, by ascending frequency."""
 
     frequency: Float[np.ndarray, " modes"]  # Undamped, in cycles for each unit of `dt`.
     damping: Float[np.ndarray, " modes"]  # A fraction of critical; negative if the mode grows.
     shapes: Complex[np.ndarray, "modes outputs"]  # The largest entry of each is 1.
     poles: Complex[np.ndarray, " modes"]  # In discrete time, from the upper half plane.
+    labels: Labels = eqx.field(static=True, default=Labels(), kw_only=True)
+
+    def _facts(self) -> dict[str, Any]:
+        return {"modes": len(self.frequency), "outputs": self.shapes.shape[1]}
+
+    def _table(self) -> dict[str, Any]:
+        heading = f"frequency ({self.labels.frequency_unit})"
+        return {heading: self.frequency, "damping": self.damping}
 
 
 def modes(model: StateSpace) -> Modes:
@@ -68,4 +78,5 @@ def modes(model: StateSpace) -> Modes:
     peak = np.take_along_axis(shapes, np.abs(shapes).argmax(1)[:, None], axis=1)
     shapes = (shapes / np.where(peak == 0, 1, peak)).astype(complex)
     order = np.argsort(speed, kind="stable")
-    return Modes(speed[order] / (2 * np.pi * model.dt), damping[order], shapes[order], poles[order])
+    frequency = speed[order] / (2 * np.pi * model.dt)
+    return Modes(frequency, damping[order], shapes[order], poles[order], labels=model.labels)

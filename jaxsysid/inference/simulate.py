@@ -1,5 +1,6 @@
 """`simulate`: the outputs of a model, from inputs and an initial state."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,12 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from ..core import checks
-from ..core.calls import run
-from ..core.data import Data, as_list, as_signal
+from ..core.calls import is_traced, replace, run
+from ..core.data import Data, as_data, as_list
+from ..core.frames.timeline import Timeline
 from ..core.linalg import psd_factor
-from ..core.model import StateSpace, as_model, unlabelled
+from ..core.model import Model, StateSpace, as_model, unlabelled
 from ..core.noise import regular, sensor, variances
 from ..core.recursion import linear_recursion
+from ..core.signals import refuse_other_clock
 
 
 def simulate(
@@ -28,7 +31,7 @@ def simulate(
 
     Args:
         model: The model.
-        u: Inputs `(steps, inputs)`, or a list of trials of them.
+        u: Inputs `(steps, inputs)`, or a list of trials of them. A frame is read by name.
         steps: The number of samples; by default, the length of `u`.
         x0: The first state; by default zero, the equilibrium at the model's offsets.
         key: A JAX random key. With one, the model's noise is added.
@@ -46,7 +49,7 @@ def simulate(
     x0 = np.zeros(model.order) if x0 is None else as_state(model, x0)
     if isinstance(key, int):
         raise ValueError(f"key={key} is not a JAX random key. Pass jax.random.key({key}).")
-    inputs = coming_inputs(model, u.u if isinstance(u, Data) else u, steps)
+    inputs = coming_inputs(model, u, steps)
     if not isinstance(inputs, list):
         return run(_simulate, unlabelled(model), inputs, x0, key)
     keys = [None] * len(inputs) if key is None else list(jax.random.split(key, len(inputs)))
@@ -63,12 +66,49 @@ def as_state(model: StateSpace, x0: Any) -> Float[Array, " n"]:
     return x0.reshape(-1)
 
 
-def coming_inputs(model: StateSpace, u: Any, steps: int | None) -> Any:
-    """Check the inputs of `steps` samples that are still to come: an array, or a list of them."""
+def coming_inputs(model: Model, u: Any, steps: int | None, history: Data | None = None) -> Any:
+    """Check the inputs of `steps` samples that are still to come: an array, or a list of them.
+
+    With a `history`, there is one for each of its trials, starting where that ends.
+    """
     if steps is not None:
         steps = checks.count("steps", steps)
         width = max(model.n_outputs, model.order)
         checks.limit_elements((steps, width), f"steps={steps:,}", "Ask for fewer steps at a time.")
+    inputs = _as_inputs(model, u, steps)
+    trials, timelines = as_list(inputs.y), inputs.timelines
+    if history is not None:
+        count = len(history.lengths)
+        if len(trials) not in (1, count):
+            raise ValueError(
+                f"history has {count} trials and u has {len(trials)}. Pass one u for each, or for "
+                "all."
+            )
+        repeats = count // len(trials)
+        starts = map(_first_coming_row, timelines * repeats, history.timelines)
+        trials = [trial[i:] for trial, i in zip(trials * repeats, starts, strict=True)]
+
+    for trial in trials:
+        if trial.shape[1] != model.n_inputs or len(trial) < (steps or 0):
+            raise ValueError(
+                f"u has shape {trial.shape}, but the model has {model.n_inputs} inputs. Pass one "
+                f"row of them for each of the {steps or 'coming'} steps, as (time, channel)."
+            )
+        if not is_traced(trial) and not np.isfinite(trial[:steps]).all():
+            step, channel = np.argwhere(~np.isfinite(trial[:steps]))[0]
+            raise ValueError(
+                f"u holds NaN or an infinite value, or lacks a row, at step {step} of channel "
+                f"{inputs.output_names[channel]!r}. Fill it in: every coming input must be known."
+            )
+    trials = [trial[:steps] for trial in trials]
+    return trials if history is not None or isinstance(inputs.y, list) else trials[0]
+
+
+def _as_inputs(model: Model, u: Any, steps: int | None) -> Data:
+    """The model's inputs, as the only channels of a record."""
+    if isinstance(u, Data):
+        labels = dataclasses.replace(u.labels, outputs=u.labels.inputs, inputs=None)
+        u = None if u.u is None else replace(u, y=u.u, u=None, labels=labels)
     if u is None:
         if model.n_inputs:
             raise ValueError(
@@ -77,17 +117,27 @@ def coming_inputs(model: StateSpace, u: Any, steps: int | None) -> Any:
             )
         if steps is None:
             raise ValueError("The model has no inputs to set the length. Pass steps.")
-        return np.zeros((steps, 0))
+        u = np.zeros((steps, 0))
+    return as_data(
+        u, "u", dataclasses.replace(model.labels, outputs=model.labels.inputs, inputs=None)
+    )
 
-    signal = as_signal("u", u)
-    for trial in as_list(signal):
-        if trial.shape[1] != model.n_inputs or len(trial) < (steps or 0):
-            raise ValueError(
-                f"u has shape {trial.shape}, but the model has {model.n_inputs} inputs. Pass one "
-                f"row of them for each of the {steps or 'coming'} steps, as (time, channel)."
-            )
-    trials = [checks.finite_array("u", trial[:steps]) for trial in as_list(signal)]
-    return trials if isinstance(signal, list) else trials[0]
+
+def _first_coming_row(coming: Timeline | None, past: Timeline | None) -> int:
+    """The row of the inputs that follows the history: by time, if both tell it."""
+    if not coming or not past or coming.counts_rows or past.counts_rows:
+        return 0
+    refuse_other_clock(past, coming, "history", "u")
+    step = past.step or coming.step
+    if step is None:
+        return 0
+    wanted = dataclasses.replace(past, step=step).following(1)
+    if (row := coming.find(wanted.times[0], step)) is None:
+        raise ValueError(
+            f"u runs from {coming.show(0)} to {coming.show(-1)}, but the forecast starts at "
+            f"{wanted.show(0)}. Pass the inputs from then on, or an array to take them row by row."
+        )
+    return row
 
 
 def _simulate(model: StateSpace, u: Array, x0: Array, key: PRNGKeyArray | None) -> Array:

@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core.bridge import bridge
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ..core.frames.timeline import Timeline
+from ..core.labels import as_names, numbered
 from ..core.model import Model
 from ..core.record import join, padded_length
 from ..core.routes import rarely
@@ -35,13 +37,17 @@ class PerTrial(list):
             raise AttributeError(name)
         return [getattr(result, name) for result in self]
 
+    def to_frame(self, *args: Any, **options: Any) -> list:
+        """One frame a trial."""
+        return [result.to_frame(*args, **options) for result in self]
+
 
 jax.tree_util.register_pytree_node(PerTrial, lambda x: (list(x), None), lambda _, x: PerTrial(x))
 
 
 def data_for(model: Model, data: Any, name: str = "data") -> Data:
-    """Convert `data`, and check that it has the model's channels."""
-    data = as_data(data, name)
+    """Convert `data`, and check that it has the model's channels: by name, if both have names."""
+    data = as_data(data, name, like=model.labels)
     if data.n_outputs != model.n_outputs:
         raise ValueError(
             f"The model has {model.n_outputs} outputs, but {name} has {data.lengths[0]} samples of "
@@ -56,6 +62,51 @@ def data_for(model: Model, data: Any, name: str = "data") -> Data:
     refuse_infinities(data)
     refuse_empty_channels(data, some_outputs_suffice=True)
     return data
+
+
+def timelines(data: Data, dt: float | None = None) -> list[Timeline]:
+    """The times of each trial. Those that came as arrays count from zero, by `dt` or their own."""
+    return [
+        times or Timeline.counting(length, dt or data.dt)
+        for times, length in zip(data.timelines, data.lengths, strict=True)
+    ]
+
+
+def to_frame(values: Any, data: Any, names: Any = None) -> Any:
+    """Put values that have one row a sample of `data` into a frame on the data's index.
+
+    The frame is of the library that `data` came in, and has a row at each gap too.
+
+    Args:
+        values: `(time, channel)`, such as a simulation or smoothed outputs, or a list of trials.
+        data: The record: a frame, a `Data`, or a list of trials.
+        names: The columns. By default those of the outputs, or `x0`, `x1`, ... if there are not as
+            many. Pass a model to take those of its outputs.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> sid.to_frame([0.5, 1.5], sid.Data([0, 2], dt=0.1, output_names="level"))
+        ... # doctest: +NORMALIZE_WHITESPACE
+              level
+        time
+        0.0     0.5
+        0.1     1.5
+    """
+    model = names if isinstance(names, Model) else None
+    data = as_data(data, "data", like=model.labels if model else None)
+    trials = [np.asarray(x) for x in (values if isinstance(data.y, list) else [values])]
+    if [x.shape[:1] for x in trials] != [(n,) for n in data.lengths] or trials[0].ndim > 2:
+        raise ValueError(
+            f"values has shape {trials[0].shape}, but data has {data.lengths[0]} samples, gaps "
+            f"included, in the first of {len(data.lengths)} trial(s). Pass (time, channel) for each."
+        )
+    trials = [x.reshape(len(x), -1) for x in trials]
+    width = trials[0].shape[1]
+    if names is None or model:
+        names = data.output_names if width == data.n_outputs else numbered("x", width)
+    names = as_names("names", names, width) or ()
+    frames = [times.frame(x, names) for times, x in zip(timelines(data), trials, strict=True)]
+    return frames if isinstance(data.y, list) else frames[0]
 
 
 def _groups(lengths: list[int]) -> list[list[int]]:
