@@ -12,7 +12,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
-from .routes import only_routes
+from .routes import only_routes, without_routes
 from .threads import quiet_blas
 
 T = TypeVar("T")
@@ -22,12 +22,19 @@ Module = TypeVar("Module", bound=eqx.Module)
 _routes: dict[Hashable, frozenset[str]] = {}
 
 
-def run(kernel: Callable[..., T], *args: PyTree, side: int = 0, **static: Hashable) -> T:
+def run(
+    kernel: Callable[..., T],
+    *args: PyTree,
+    side: int = 0,
+    gaps_in: PyTree = None,
+    **static: Hashable,
+) -> T:
     """Call `kernel(*args, **static)`, compiled, in the precision that the arguments ask for.
 
     NumPy arguments alone are computed in float64 and give NumPy results, whatever JAX's 64-bit
     mode. JAX arrays keep their dtype and device. `side` is that of the largest matrix that the
-    kernel factorises, where that can be large.
+    kernel factorises, where that can be large. `gaps_in` is the data, if the kernel makes no gaps
+    of its own: when it is concrete and complete, a caller's `jit` is spared the code for gaps.
     """
     leaves = jax.tree.leaves(args)
     settings = tuple(static.items())
@@ -36,7 +43,8 @@ def run(kernel: Callable[..., T], *args: PyTree, side: int = 0, **static: Hashab
     dtypes = {x.dtype for x in floats if x.ndim}
     if any(is_traced(x) for x in leaves):
         dtype = jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
-        return _whole_program(kernel, settings, dtype, args)
+        ruled_out = ("gaps",) if gaps_in is not None and known_complete(gaps_in) else ()
+        return _whole_program(kernel, settings, dtype, ruled_out, args)
 
     double = not dtypes or np.dtype("float64") in dtypes
     dtype = np.dtype("float64" if double else "float32")
@@ -55,6 +63,11 @@ def run(kernel: Callable[..., T], *args: PyTree, side: int = 0, **static: Hashab
 def is_traced(x: object) -> bool:
     """Whether `x` stands for a value under `jit`, `vmap` or `grad`."""
     return isinstance(x, jax.core.Tracer)
+
+
+def known_complete(data: PyTree) -> bool:
+    """Whether every value is concrete and finite."""
+    return all(not is_traced(x) and np.isfinite(x).all() for x in jax.tree.leaves(data))
 
 
 def replace(module: Module, **changes: Any) -> Module:
@@ -114,9 +127,15 @@ def _lean_program(
         return kernel(*_cast(args, dtype), **dict(settings)), missed
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _whole_program(kernel: Callable, settings: tuple, dtype: np.dtype, args: PyTree) -> Any:
-    return shielded(partial(kernel, **dict(settings)), _succeeded)(*_cast(args, dtype))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _whole_program(
+    kernel: Callable, settings: tuple, dtype: np.dtype, ruled_out: tuple[str, ...], args: PyTree
+) -> Any:
+    def function(*args: PyTree) -> Any:
+        with without_routes(*ruled_out):
+            return kernel(*args, **dict(settings))
+
+    return shielded(function, _succeeded)(*_cast(args, dtype))
 
 
 def _succeeded(result: Any) -> Bool[Array, ""]:

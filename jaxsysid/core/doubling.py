@@ -64,7 +64,7 @@ def radius_tolerance(x: Array) -> float:
 def decays(A: Square, limit: float = 1.0) -> Bool[Array, ""]:
     """Whether the spectral radius is under `limit`. It stops at the first power that shows it."""
 
-    def undecided(state: tuple[Array, Array]) -> Array:
+    def undecided(state: tuple) -> Array:
         size = jnp.sum(state[0] ** 2)
         return (size >= 0.25) & jnp.isfinite(size) & (state[1] < _mantissa_bits(A) - 2)
 

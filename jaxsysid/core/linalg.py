@@ -25,6 +25,11 @@ def symmetric(x: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
     return (x + x.mT) / 2
 
 
+def transposed(x: Array) -> Array:
+    """`x.T` as a real copy: XLA's fastest CPU products want the summed axis last on the left."""
+    return lax.optimization_barrier(x.T)
+
+
 def safe_sqrt(x: Array) -> Array:
     """A square root that is zero, with a zero derivative, where `x` is not positive."""
     return jnp.where(x <= 0, 0, jnp.sqrt(jnp.where(x <= 0, 1, x)))

@@ -37,6 +37,12 @@ class Sensor(NamedTuple):
     def whiten(self, y: Float[Array, "p k"]) -> Float[Array, "p k"]:
         return _whiten_seen(self.factor, self.seen, y)
 
+    def whiten_rows(self, y: Float[Array, "time p"]) -> Float[Array, "time p"]:
+        """`whiten` for many complete samples: a product is faster than a triangular solve."""
+        if self.factor.ndim == 1:
+            return y / self.factor
+        return y @ whiten(self.factor, identity(self.factor)).T
+
     @property
     def log_determinant(self) -> Float[Array, ""]:
         """Of `2 pi R`, over the outputs that were seen."""
@@ -98,16 +104,24 @@ class Steady(NamedTuple):
     P: Float[Array, "n n"]
     F: Float[Array, "n n"]
     gain: Float[Array, "n p"]
-    damping: Float[Array, "n n"]  # (I + information P)^-1
+    weights: Float[Array, "p n"]  # V^-1 C, where V = I + C P C' is the innovation's covariance.
+    log_determinant: Float[Array, ""]  # Of V.
 
 
 def steady(sensor: Sensor) -> Steady:
     """Solve the Riccati equation of a sensor."""
     P = riccati(sensor.A, sensor.information, symmetric(sensor.Q))
-    damping = jnp.linalg.inv(identity(P) + sensor.information @ P)
-    return Steady(
-        P, sensor.A @ damping.T, sensor.A @ P @ damping @ sensor.C.T + sensor.S.T, damping
-    )
+    C = sensor.C
+    # The smaller of the two equal forms is also the better conditioned.
+    if len(C) <= len(P):
+        coupling = identity(C.T) + C @ P @ C.T
+        weights = jnp.linalg.solve(coupling, C)
+    else:
+        coupling = identity(P) + sensor.information @ P
+        weights = C @ jnp.linalg.inv(coupling).T
+    update = sensor.A @ P @ weights.T
+    log_determinant = jnp.linalg.slogdet(coupling)[1]
+    return Steady(P, sensor.A - update @ C, update + sensor.S.T, weights, log_determinant)
 
 
 def predictor_gain(model: "StateSpace") -> Float[Array, "n p"]:

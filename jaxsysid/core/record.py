@@ -67,7 +67,7 @@ class Record(eqx.Module):
 def pack(data: Data, *, pad: bool = True) -> Record:
     """Lay the trials end to end. With `pad`, NumPy records of similar length share one shape."""
     ys, us = zip(*data.trials, strict=True)
-    ends = np.cumsum(data.lengths, dtype=np.int32)
+    ends: Any = np.cumsum(data.lengths, dtype=np.int32)
     size = int(ends[-1])
     on_host = not any(isinstance(x, jax.Array) for x in ys + us)
     if pad := pad and on_host and size * (data.n_outputs + data.n_inputs) <= _PADDING_LIMIT:

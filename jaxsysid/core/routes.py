@@ -26,6 +26,20 @@ class _Plan(NamedTuple):
 
 
 _plan: ContextVar[_Plan | None] = ContextVar("plan", default=None)
+_ruled_out: ContextVar[frozenset[str]] = ContextVar("ruled_out", default=frozenset())
+
+
+@contextmanager
+def without_routes(*routes: str) -> Iterator[None]:
+    """Trace as if these routes were never needed, because the caller knows that they are not.
+
+    Enter it inside the compiled function, on a static argument, so that the cache tells them apart.
+    """
+    token = _ruled_out.set(_ruled_out.get() | set(routes))
+    try:
+        yield
+    finally:
+        _ruled_out.reset(token)
 
 
 @contextmanager
@@ -44,6 +58,8 @@ def rarely(route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: Ca
 
     `rare` must also be right where it is not needed, since a whole batch takes it together.
     """
+    if route in _ruled_out.get():
+        return usual()
     plan = _plan.get()
     # A flag cannot leave a loop or a branch, so inside those the route is always compiled.
     if plan and route not in plan.compiled and plan.trace == get_opaque_trace_state():

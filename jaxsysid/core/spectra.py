@@ -80,7 +80,7 @@ def leading_eigenpairs(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _iterate(a: Array, rank: int) -> tuple[Array, Array, Bool[Array, ""]]:
-    """Subspace iteration, sped up by a Chebyshev polynomial that is flat under the block's values."""
+    """Subspace iteration, sped up by a Chebyshev polynomial that is flat under the block."""
     eps = epsilon(a)
 
     def improve(state: tuple) -> tuple:
@@ -102,7 +102,7 @@ def _iterate(a: Array, rank: int) -> tuple[Array, Array, Bool[Array, ""]]:
     values, vectors, _, unfinished, _ = lax.while_loop(
         lambda state: state[3] & (state[4] < _ROUNDS), improve, (guess, start, a @ start, True, 0)
     )
-    return values[:rank], fix_signs(vectors[:, :rank]), ~unfinished
+    return values[:rank], fix_signs(vectors[:, :rank]), jnp.logical_not(unfinished)
 
 
 @_iterate.defjvp

@@ -51,7 +51,8 @@ def fit_dmd(
     settings = dmd_settings(data, rank, delays, center)
     record = pack(data, pad=not settings.wide)
     ridge = checks.penalty("ridge", ridge)
-    fit = run(fit_record, record, ridge, side=dmd_side(data, settings), settings=settings)
+    side = dmd_side(data, settings)
+    fit = run(fit_record, record, ridge, side=side, gaps_in=data, settings=settings)
     return deliver(fit, data, lambda status: explain_dmd(status, settings))
 
 

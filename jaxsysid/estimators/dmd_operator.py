@@ -30,7 +30,8 @@ class Operator(NamedTuple):
     ) -> "Operator":
         """From the coefficients on the `regressor_columns`."""
         if L is not None and L.shape[0] <= L.shape[1]:
-            L, M = None, L @ M
+            M = L @ M
+            L = None
         y, u = jnp.split(M, [delays * outputs], axis=1)
         gains = (x.reshape(len(M), delays, x.shape[1] // delays).swapaxes(0, 1) for x in (y, u))
         return Operator(L, *gains)

@@ -128,9 +128,9 @@ def _explain(status: Status, sweep: DMDSweep, cap: float, settings: Settings) ->
     if status == Status.RECORD_GROWS:
         best = np.argmin(np.asarray(sweep.error))
         return (
-            f"The record grows: the model that forecasts it best has radius {sweep.radius[best]:.5g}"
-            f", and every one within max_radius={cap:g} is much worse. Pass max_radius=inf, as "
-            "float('inf'), to keep the growing model."
+            f"The record grows: the model that forecasts it best has radius "
+            f"{sweep.radius[best]:.5g}, and every one within max_radius={cap:g} is much worse. "
+            "Pass max_radius=inf, as float('inf'), to keep the growing model."
         )
     if status == Status.NO_STABLE_MODEL:
         return (

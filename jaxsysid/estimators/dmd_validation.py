@@ -21,7 +21,7 @@ from .dmd_operator import Operator, regressor_columns
 
 
 class Spectrum(NamedTuple):
-    """`Z Z' = V diag(squares) V'`, so that the coefficients are `L cross diag(1 / (squares + λ)) V'`.
+    """`Z Z' = V diag(squares) V'`, and the coefficients are `L cross diag(1 / (squares + λ)) V'`.
 
     `L` has orthonormal columns, and is None unless there are more outputs than directions.
     """
@@ -70,7 +70,8 @@ def spectrum(windows: Windows, sums: Sums, rank: int | None) -> Spectrum:
     if len(cross) <= len(squares):
         return Spectrum(squares, V, cross, None, target_squares)
     # Any basis of the outputs that the operator can reach would do, but it must move with them.
-    L = jnp.linalg.qr(cross / positive_or_one(squares) + resolution(V) * jnp.eye(*cross.shape))[0]
+    nudge = resolution(V) * jnp.eye(len(cross), len(squares), dtype=V.dtype)
+    L = jnp.linalg.qr(cross / positive_or_one(squares) + nudge)[0]
     return Spectrum(squares, V, L.T @ cross, L, target_squares)
 
 

@@ -1,6 +1,13 @@
-"""The Kalman predictor: steady where the data is complete, time-varying around the gaps."""
+"""Running the Kalman predictor over a trial: steady where it is complete, varying around gaps.
 
+A step for each sample would be slow on every device. So a trial with gaps is cut into pieces that
+are filtered side by side, each from the steady covariance, as if it were a trial of its own. Then
+the pieces are linked, one step each, by the exact correction that `start.py` describes.
+"""
+
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,135 +16,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ..core.doubling import finite_gramian
-from ..core.linalg import epsilon, identity, symmetric
-from ..core.model import StateSpace
-from ..core.noise import Sensor, Steady, regular, sensor, steady
-from ..core.recursion import linear_recursion
+from ..core.linalg import epsilon
+from ..core.recursion import discounted_sum
 from ..core.routes import any_in_batch, rarely
-from .start import Evidence, Start
+from .start import Evidence, Gaussian, Start
+from .steps import Filter, Step, Summary, absorb, leap, steady_steps, varying_step
 from .trials import Trial, each_trial
 
-_BLOCK = 64
-
-
-class Filter(NamedTuple):
-    """A model made ready to filter. States are in multiples of `unit`."""
-
-    model: StateSpace
-    unit: Float[Array, " n"]
-    sensor: Sensor
-    steady: Steady
-
-    @staticmethod
-    def of(model: StateSpace) -> "Filter":
-        scaled, unit = regular(model)
-        complete = sensor(scaled)
-        return Filter(scaled, unit, complete, steady(complete))
-
-
-class Step(NamedTuple):
-    """The filter at one sample, or at each of many, with innovation `e` of covariance `V`."""
-
-    x: Float[Array, "*time n"]  # Predicted from the samples before.
-    P: Float[Array, "*time n n"]
-    h: Float[Array, "*time n"]  # C' V^-1 e
-    J: Float[Array, "*time n n"]  # C' V^-1 C
-    F: Float[Array, "*time n n"]  # How an error in x carries to the next sample.
-    energy: Float[Array, "*time"]  # -2 log p(e)
-
-
-class Summary(NamedTuple):
-    """The filter after the last sample."""
-
-    x: Float[Array, " n"]
-    P: Float[Array, "n n"]
-    evidence: Evidence
-    energy: Float[Array, ""]
-
-
-def steady_steps(filter: Filter, x0: Array, y: Array, u: Array) -> tuple[Array, Step]:
-    """Filter complete samples at the steady covariance. The matrices have no time axis."""
-    model, _, sensor, (P, F, gain, damping) = filter
-    z = sensor.whiten((y - u @ model.D.T).T).T
-    states = linear_recursion(F, z @ gain.T + u @ model.B.T, x0)
-    error = z - states[:-1] @ sensor.C.T
-    h = error @ (sensor.C @ damping.T)
-    constant = sensor.log_determinant - jnp.linalg.slogdet(damping)[1]
-    energy = jnp.sum(error * (error - h @ (P @ sensor.C.T)), axis=1) + constant
-    return states, Step(states[:-1], P, h, damping @ sensor.information, F, energy)
-
-
-def _varying_step(model: StateSpace, state: tuple, sample: tuple) -> tuple[tuple, Step]:
-    (x, P), (y, u, real) = state, sample
-    seen = sensor(model, ~jnp.isnan(y) & real)
-    z = seen.whiten((y - model.D @ u)[:, None])[:, 0]
-    error = z - seen.C @ x
-    coupling = identity(P) + seen.information @ P
-    damping = jnp.linalg.inv(coupling)
-    h = damping @ (error @ seen.C)
-    F = seen.A @ damping.T
-    constant = seen.log_determinant + jnp.linalg.slogdet(coupling)[1]
-    energy = error @ (error - seen.C @ (P @ h)) + constant
-    x_next = seen.A @ (x + P @ h) + z @ seen.S + model.B @ u
-    P_next = symmetric(F @ P @ seen.A.T + seen.Q)
-    # Padding leaves the filter as it is.
-    state = jnp.where(real, x_next, x), jnp.where(real, P_next, P)
-    return state, Step(x, P, h, damping @ seen.information, jnp.where(real, F, identity(F)), energy)
-
-
-def _absorb(evidence: Evidence, step: Step) -> tuple[Evidence, Evidence]:
-    reach, information, score = evidence
-    return Evidence(
-        step.F @ reach, information + reach.T @ step.J @ reach, score + step.h @ reach
-    ), evidence
-
-
-def start_matters(reach: Float[Array, "n n"]) -> Bool[Array, ""]:
-    """Whether the filter still remembers its first state."""
-    return any_in_batch(jnp.max(jnp.abs(reach)) > epsilon(reach) ** 1.5)
-
-
-def run_filter(
-    filter: Filter, x0: Array, trial: Trial, report: Callable[[Step, Evidence | None], PyTree]
-) -> tuple[Summary, PyTree]:
-    """Filter one trial block by block, and keep only what `report` makes of each block.
-
-    It receives the steps, and the evidence before each, or None once the start is forgotten.
-    """
-    P_steady = filter.steady.P
-    size = len(trial.y)
-    block = min(_BLOCK, size)
-
-    def constant(x: Array, P: Array, y: Array, u: Array, real: Array) -> tuple[tuple, Step]:
-        states, step = steady_steps(filter, x, y, u)
-        P, J, F = (jnp.broadcast_to(M, (block, *M.shape)) for M in (step.P, step.J, step.F))
-        return (states[-1], P_steady), step._replace(P=P, J=J, F=F)
-
-    def varying(x: Array, P: Array, *samples: Array) -> tuple[tuple, Step]:
-        return lax.scan(lambda *args: _varying_step(filter.model, *args), (x, P), samples)
-
-    def remembering(evidence: Evidence, steps: Step) -> tuple[Evidence, PyTree]:
-        evidence, before = lax.scan(_absorb, evidence, steps)
-        return evidence, report(steps, before)
-
-    def forgotten(evidence: Evidence, steps: Step) -> tuple[Evidence, PyTree]:
-        return evidence, report(steps, None)
-
-    @jax.checkpoint
-    def advance(summary: Summary, samples: tuple) -> tuple[Summary, PyTree]:
-        x, P, evidence, energy = summary
-        y, _, real = samples
-        unsettled = jnp.max(jnp.abs(P - P_steady)) > 64 * epsilon(P) * jnp.maximum(P.max(), 1)
-        irregular = any_in_batch(unsettled | jnp.isnan(y).any() | ~real.all())
-        (x, P), steps = lax.cond(irregular, varying, constant, x, P, *samples)
-        matters = start_matters(evidence.reach)
-        evidence, reported = lax.cond(matters, remembering, forgotten, evidence, steps)
-        return Summary(x, P, evidence, energy + steps.energy.sum()), reported
-
-    first = Summary(x0, P_steady, Evidence.none(P_steady), jnp.zeros((), x0.dtype))
-    blocks = tuple(in_blocks(x, block) for x in (trial.y, trial.u, trial.is_real))
-    summary, reported = lax.scan(advance, first, blocks)
-    return summary, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:size], reported)
+BLOCK = 16
+STEADY_BLOCK = 64
 
 
 def in_blocks(x: Array, block: int) -> Array:
@@ -146,36 +33,178 @@ def in_blocks(x: Array, block: int) -> Array:
     return padded.reshape(len(padded) // block, block, *x.shape[1:])
 
 
-def _steady_summary(filter: Filter, x0: Array, trial: Trial) -> Summary:
+def from_blocks(blocks: PyTree, size: int, levels: int = 1) -> PyTree:
+    """Undo `in_blocks`, applied this many times."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[levels + 1 :])[:size], blocks)
+
+
+def start_matters(reach: Float[Array, "n n"]) -> Bool[Array, ""]:
+    """Whether the filter still remembers its first state."""
+    return any_in_batch(jnp.max(jnp.abs(reach)) > epsilon(reach))
+
+
+def cut(trial: Trial) -> Trial:
+    """A trial as a stack of pieces."""
+    size = len(trial.y)
+    length = BLOCK * -(-size // (BLOCK * max(math.isqrt(size) // 4, 1)))
+    lengths = jnp.clip(trial.length - jnp.arange(0, size, length), 0, length)
+    return Trial(in_blocks(trial.y, length), in_blocks(trial.u, length), lengths)
+
+
+class Run(NamedTuple):
+    """The filter over one piece."""
+
+    summary: Summary
+    steps: Step  # As (blocks, BLOCK, ...).
+    reach: Float[Array, "blocks n n"]  # Of the first state, at the start of each block.
+
+
+def run_filter(filter: Filter, x0: Array, piece: Trial) -> Run:
+    """Filter block by block. Whatever the caller leaves unread is not stored."""
+    P_steady = filter.steady.P
+    settled = 512 * epsilon(x0) * jnp.maximum(jnp.maximum(P_steady, filter.model.Q).max(), 1)
+
+    def constant(state: Gaussian, y: Array, u: Array, real: Array) -> tuple[Gaussian, Step]:
+        states, step = steady_steps(filter, state.mean, y, u)
+        P, J, F = (jnp.broadcast_to(M, (BLOCK, *M.shape)) for M in (step.P, step.J, step.F))
+        live = real[0]
+        h, J, energy = (jnp.where(live, x, 0) for x in (step.h, J, step.energy))
+        F = jnp.where(live, F, jnp.eye(len(x0), dtype=F.dtype))
+        following = Gaussian(jnp.where(live, states[-1], state.mean), state.cov)
+        return following, Step(step.x, P, h, J, F, energy)
+
+    def varying(state: Gaussian, *samples: Array) -> tuple[Gaussian, Step]:
+        return lax.scan(partial(varying_step, filter.model), state, samples)
+
+    def remember(evidence: Evidence, steps: Step) -> Evidence:
+        return lax.scan(absorb, evidence, steps)[0]
+
+    @jax.checkpoint
+    def advance(summary: Summary, samples: tuple) -> tuple[Summary, tuple[Step, Array]]:
+        x, P, before, energy = summary
+        y, _, real = samples
+        unsettled = jnp.max(jnp.abs(P - P_steady)) > settled
+        irregular = any_in_batch(real[0] & (unsettled | jnp.isnan(y).any() | ~real[-1]))
+        state, steps = lax.cond(irregular, varying, constant, Gaussian(x, P), *samples)
+        matters = start_matters(before.reach * real[0])
+        evidence = lax.cond(matters, remember, lambda same, _: same, before, steps)
+        return Summary(state.mean, state.cov, evidence, energy + steps.energy.sum()), (steps, before.reach)
+
+    first = Summary(x0, P_steady, Evidence.none(P_steady), jnp.zeros((), x0.dtype))
+    blocks = tuple(in_blocks(x, BLOCK) for x in (piece.y, piece.u, piece.is_real))
+    summary, (steps, reach) = lax.scan(advance, first, blocks)
+    return Run(summary, steps, reach)
+
+
+def run_pieces(filter: Filter, anchors: Float[Array, "#pieces n"], pieces: Trial) -> Run:
+    """Filter each piece from its anchor, which may be any state."""
+    anchors = jnp.broadcast_to(anchors, (len(pieces.y), anchors.shape[-1]))
+    return jax.vmap(partial(run_filter, filter))(anchors, pieces)
+
+
+def link(
+    filter: Filter, start: Gaussian, anchors: Float[Array, "#pieces n"], pieces: Summary
+) -> tuple[Summary, Gaussian]:
+    """Filter on from `start`, a piece a step. Also gives the shift of each piece's start."""
+
+    def advance(summary: Summary, piece: tuple[Array, Summary]) -> tuple[Summary, Gaussian]:
+        shift = Gaussian(summary.x - piece[0], summary.P - filter.steady.P)
+        state, step = leap(piece[1], shift)
+        evidence, _ = absorb(summary.evidence, step)
+        return Summary(*state, evidence, summary.energy + step.energy), shift
+
+    first = Summary(*start, Evidence.none(start.cov), jnp.zeros((), start.cov.dtype))
+    return lax.scan(advance, first, (jnp.broadcast_to(anchors, pieces.x.shape), pieces))
+
+
+def steady_summary(filter: Filter, x0: Array, trial: Trial) -> Summary:
+    """Filter a trial without gaps."""
     states, step = steady_steps(filter, x0, trial.y, trial.u)
     h = jnp.where(trial.is_real[:, None], step.h, 0)
-    score = linear_recursion(step.F.T, h[::-1], jnp.zeros_like(x0))[-1]
+    score = discounted_sum(step.F, h)
     information, reach = finite_gramian(step.F.T, step.J, trial.length, len(h))
     energy = jnp.sum(jnp.where(trial.is_real, step.energy, 0))
     return Summary(states[trial.length], step.P, Evidence(reach.T, information, score), energy)
 
 
-def summarise(filter: Filter, x0: Float[Array, "stack n"], trials: Trial) -> Summary:
-    """Filter a stack of trials to their ends."""
-
-    def with_gaps(x0: Array, trial: Trial) -> Summary:
-        return run_filter(filter, x0, trial, lambda *_: None)[0]
-
+def by_route(with_gaps: Callable, complete: Callable, trials: Trial, *stacks: PyTree) -> PyTree:
+    """Call the function that the data needs on each trial, and its entry of each stack."""
     return rarely(
         "gaps",
         jnp.isnan(trials.y).any(),
-        lambda: each_trial(with_gaps, x0, trials),
-        lambda: each_trial(lambda *args: _steady_summary(filter, *args), x0, trials),
+        lambda: each_trial(with_gaps, *stacks, trials),
+        lambda: each_trial(complete, *stacks, trials),
     )
 
 
+def summarise(filter: Filter, x0: Float[Array, "stack n"], trials: Trial) -> Summary:
+    """Filter a stack of trials to their ends, from `x0` and the steady covariance."""
+
+    def with_gaps(x0: Array, trial: Trial) -> Summary:
+        pieces = run_pieces(filter, x0, cut(trial)).summary
+        return link(filter, Gaussian(x0, filter.steady.P), x0, pieces)[0]
+
+    return by_route(with_gaps, partial(steady_summary, filter), trials, x0)
+
+
+Report = Callable[[Step, Evidence | None, Gaussian], PyTree]
+
+
+def each_sample(filter: Filter, starts: Start, trials: Trial, report: Report) -> PyTree:
+    """`report(step, evidence before it, shift)` at each sample of a stack of trials.
+
+    Once the filter has forgotten its start, there is no evidence to pass.
+    """
+    size = trials.y.shape[1]
+
+    def with_gaps(start: Start, trial: Trial) -> PyTree:
+        pieces = cut(trial)
+        run = run_pieces(filter, start.mean, pieces)
+        _, shifts = link(filter, Gaussian(start.mean, start.cov), start.mean, run.summary)
+        reports = jax.vmap(partial(_report_blocks, report))(run.steps, shifts, pieces.length)
+        return from_blocks(reports, size, levels=2)
+
+    def complete(start: Start, trial: Trial) -> PyTree:
+        step = steady_steps(filter, start.mean, trial.y, trial.u)[1]
+        series = step._replace(P=step.energy, J=step.energy, F=step.energy)  # Placeholders.
+        blocks = jax.tree.map(partial(in_blocks, block=STEADY_BLOCK), series)
+        shift = Gaussian(jnp.zeros_like(start.mean), start.cov - step.P)
+        return from_blocks(_report_blocks(report, blocks, shift, trial.length, step), size)
+
+    return by_route(with_gaps, complete, trials, starts)
+
+
+def _report_blocks(
+    report: Report, blocks: Step, shift: Gaussian, length: Array, steady: Step | None = None
+) -> PyTree:
+    """With `steady`, its matrices serve every sample."""
+
+    def whole(step: Step) -> Step:
+        return step if steady is None else step._replace(P=steady.P, J=steady.J, F=steady.F)
+
+    def remembering(evidence: Evidence, steps: Step) -> tuple[Evidence, PyTree]:
+        evidence, before = lax.scan(lambda e, step: absorb(e, whole(step)), evidence, steps)
+        return evidence, jax.vmap(lambda step, e: report(whole(step), e, shift))(steps, before)
+
+    def forgotten(evidence: Evidence, steps: Step) -> tuple[Evidence, PyTree]:
+        return evidence, jax.vmap(lambda step: report(whole(step), None, shift))(steps)
+
+    @jax.checkpoint
+    def advance(evidence: Evidence, block: tuple[Step, Array]) -> tuple[Evidence, PyTree]:
+        matters = start_matters(evidence.reach * (block[1] < length))
+        return lax.cond(matters, remembering, forgotten, evidence, block[0])
+
+    firsts = jnp.arange(len(blocks.x)) * blocks.x.shape[1]
+    return lax.scan(advance, Evidence.none(shift.cov), (blocks, firsts))[1]
+
+
 def predicted_states(filter: Filter, start: Start, trial: Trial) -> Float[Array, "time n"]:
-    """The mean of each state, given the samples before it."""
-    prior = start.cov - filter.steady.P
+    """The mean of each state of one trial, given the samples before it."""
 
-    def report(steps: Step, before: Evidence | None) -> Array:
+    def report(step: Step, before: Evidence | None, shift: Gaussian) -> Array:
         if before is None:
-            return steps.x
-        return jax.vmap(lambda e, x, P: e.correct(prior, x, P)[0])(before, steps.x, steps.P)
+            return step.x
+        return step.x + before.reach @ before.posterior(shift.cov, shift.mean).mean
 
-    return run_filter(filter, start.mean, trial, report)[1]
+    starts, trials = jax.tree.map(lambda x: x[None], (start, trial))
+    return each_sample(filter, starts, trials, report)[0]

@@ -12,11 +12,12 @@ from ..core.calls import run
 from ..core.doubling import finite_gramian
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
 from ..core.model import StateSpace, as_model, unlabelled
-from ..core.recursion import linear_recursion, observability
+from ..core.recursion import discounted_sum, observability
 from ..core.routes import rarely
-from .filtering import Filter, in_blocks, predicted_states
+from .filtering import in_blocks, predicted_states
 from .simulate import respond
 from .start import default_start, plausible_start, samples_to_set_state
+from .steps import Filter
 from .trials import Trial, data_for, deviations, each_trial, stack
 
 
@@ -120,7 +121,7 @@ def simulation_error(
 
         def improve(x0: Array, _: None) -> tuple[Array, None]:
             pull = (error_from(x0) * weights) @ C
-            gradient = linear_recursion(A.T, pull[::-1], jnp.zeros_like(x0))[-1]
+            gradient = discounted_sum(A, pull)
             return x0 + jnp.linalg.solve(information + jnp.diag(floor), gradient), None
 
         # The second round wins back the digits that the normal equations lose.

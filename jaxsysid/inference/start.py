@@ -6,16 +6,18 @@ tracks what the samples say about that shift, and its posterior then corrects th
 huge covariance ever passes through an update, so a diffuse start loses no digits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..core import checks
 from ..core.doubling import decays, lyapunov, radius_tolerance
 from ..core.linalg import epsilon, identity, symmetric
-from ..core.model import StateSpace
+from ..core.model import StateSpace, check_covariance
 from ..core.noise import variances
+from .simulate import as_state
 from .trials import Trial
 
 
@@ -27,13 +29,13 @@ class Start(NamedTuple):
     diffuse: Bool[Array, ""]
 
 
-def _vague(like: Array) -> float:
+def _vague(model: StateSpace) -> Float[Array, ""]:
     """A variance that is as good as infinite, with digits to spare."""
-    return epsilon(like) ** -0.65
+    return epsilon(model.A) ** -0.65 * jnp.maximum(lax.stop_gradient(jnp.diag(model.Q).max()), 1)
 
 
-def _or_diffuse(start: Start, diffuse: Array) -> Start:
-    vague = _vague(start.cov) * identity(start.cov)
+def _or_diffuse(model: StateSpace, start: Start, diffuse: Array) -> Start:
+    vague = _vague(model) * identity(start.cov)
     return Start(start.mean, jnp.where(diffuse, vague, start.cov), start.diffuse | diffuse)
 
 
@@ -42,7 +44,29 @@ def default_start(model: StateSpace) -> Start:
     stable = decays(model.A, 1 - radius_tolerance(model.A))
     cov = lyapunov(jnp.where(stable, model.A, 0), model.Q) if model.P0 is None else model.P0
     start = Start(jnp.zeros(model.order, cov.dtype), cov, jnp.array(False))
-    return _or_diffuse(start, ~stable | (jnp.max(jnp.diag(cov)) > _vague(cov)))
+    return _or_diffuse(model, start, ~stable | (jnp.max(jnp.diag(cov)) > _vague(model)))
+
+
+def checked_start(model: StateSpace, x0: Any, P0: Any) -> tuple[Any, Any]:
+    """Check the mean and the covariance of a first state, either of which may be None."""
+    if P0 is not None:
+        P0 = checks.finite_array("P0", P0)
+        if P0.shape != model.A.shape and not P0.size == model.order == 1:
+            raise ValueError(
+                f"P0 has shape {P0.shape}. Pass the covariance of the model's {model.order} "
+                f"states, of shape {model.A.shape}."
+            )
+        check_covariance("P0", P0 := P0.reshape(model.A.shape))
+    return None if x0 is None else as_state(model, x0), P0
+
+
+def given_start(model: StateSpace, unit: Array, x0: Array | None, P0: Array | None) -> Start:
+    """The default start, but for what the user gave, in the original coordinates."""
+    if P0 is None:
+        start = default_start(model)
+    else:
+        start = Start(jnp.zeros_like(unit), P0 / jnp.outer(unit, unit), jnp.array(False))
+    return start if x0 is None else start._replace(mean=x0 / unit)
 
 
 def plausible_start(model: StateSpace, start: Start, trial: Trial) -> Start:
@@ -50,12 +74,17 @@ def plausible_start(model: StateSpace, start: Start, trial: Trial) -> Start:
     expected = jnp.sum((model.C @ start.cov) * model.C, axis=1) + variances(model.R)
     first = (trial.y - trial.u @ model.D.T)[: model.order]
     surprise = lax.stop_gradient(jnp.mean(jnp.where(jnp.isnan(first), 0, first) ** 2 / expected))
-    return _or_diffuse(start, surprise > 25)
+    return _or_diffuse(model, start, surprise > 25)
 
 
 def samples_to_set_state(model: StateSpace) -> int:
     """How many samples it takes to see every state of a typical model."""
     return -(-model.order // model.n_outputs)
+
+
+class Gaussian(NamedTuple):
+    mean: Float[Array, "*time n"]
+    cov: Float[Array, "*time n n"]
 
 
 class Evidence(NamedTuple):
@@ -69,10 +98,12 @@ class Evidence(NamedTuple):
     def none(like: Float[Array, "n n"]) -> "Evidence":
         return Evidence(identity(like), jnp.zeros_like(like), jnp.zeros_like(like[0]))
 
-    def posterior(self, prior: Float[Array, "n n"]) -> tuple[Array, Array]:
-        """The mean and covariance of the shift. `prior` need not be definite."""
+    def posterior(self, prior: Float[Array, "n n"], mean: Array | None = None) -> "Gaussian":
+        """The distribution of the shift. Its `prior` covariance need not be definite."""
         cov = symmetric(jnp.linalg.solve(identity(prior) + prior @ self.information, prior))
-        return cov @ self.score, cov
+        if mean is None:
+            return Gaussian(cov @ self.score, cov)
+        return Gaussian(mean + cov @ (self.score - self.information @ mean), cov)
 
     def correct(self, prior: Float[Array, "n n"], x: Array, P: Array) -> tuple[Array, Array]:
         """Turn the filter's present prediction into that of the true start."""

@@ -18,7 +18,7 @@ class Covariance(NamedTuple):
     cov: Float[Array, "columns columns"]  # Good to rounding, which its small eigenvalues are not.
     ridge: Float[Array, " columns"]
     mean: Float[Array, " columns"]
-    count: Float[Array, ""]
+    count: Float[Array, ""]  # type: ignore[assignment]
     ill_conditioned: Bool[Array, ""]
 
 

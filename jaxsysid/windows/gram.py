@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..core.linalg import transposed
 from ..core.record import Record
 from ..core.routes import rarely
-from .lags import chunk_rows, lag_sums, sum_over_chunks, transposed
+from .lags import chunk_rows, lag_sums, sum_over_chunks
 
 
 class Windows(eqx.Module):
@@ -78,11 +79,11 @@ class Sums(NamedTuple):
 
     gram: Float[Array, "width width"]
     total: Float[Array, " width"]
-    count: Float[Array, ""]
+    count: Float[Array, ""]  # type: ignore[assignment]
 
 
 def window_sums(windows: Windows, has_gaps: Bool[Array, ""]) -> Sums:
-    """Sum the complete windows and their outer products, at a cost that barely grows with length."""
+    """Sum the complete windows and their outer products, at much the same cost for any length."""
     if len(windows.record.ends) > 1 or windows.allowed is not None:
         return _broken_record(windows)
     return rarely("gaps", has_gaps, lambda: _broken_record(windows), lambda: _one_stretch(windows))

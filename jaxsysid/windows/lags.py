@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..core.linalg import transposed
 from ..core.routes import any_in_batch
 
 Reader = Callable[[Int[Array, "*shape"]], Float[Array, "*shape channels"]]
@@ -44,11 +45,6 @@ def chunk_rows(size: int, width: int, least: int = 256) -> int:
     """How many of `size` rows of `width` values to read at once, in equal chunks."""
     chunks = -(-size // max(_CHUNK_VALUES // width, least))
     return -(-size // chunks)
-
-
-def transposed(x: Array) -> Array:
-    """`x.T` as a real copy: XLA's fastest CPU products want the summed axis last on the left."""
-    return lax.optimization_barrier(x.T)
 
 
 def lag_sums(

@@ -1,0 +1,130 @@
+"""`log_likelihood`: the exact Gaussian density of a record under a model."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..core.calls import run
+from ..core.linalg import epsilon
+from ..core.model import StateSpace, as_model, one_model, unlabelled
+from ..core.routes import rarely
+from .filtering import by_route, cut, link, run_pieces, steady_summary
+from .start import Evidence, Gaussian, Start, checked_start, given_start
+from .steps import Filter, Summary, absorb, leap, varying_step
+from .trials import Trial, data_for, deviations, each_trial, stack
+
+
+def log_likelihood(model: Any, data: Any, *, x0: Any = None, P0: Any = None) -> Float[Array, ""]:
+    """`log p(y | u)`, exactly, summed over the trials. Gaps are marginalised.
+
+    A stable model starts from its stationary distribution. Any other starts diffuse, and its
+    likelihood is that of the later samples given the first few: those that it takes to measure
+    as many values as there are states. For a `PCCA`, it is the sum over the windows.
+
+    The cost is `O(samples order^2)`, and `O(order^3)` more for each sample near a gap.
+
+    Args:
+        model: The model.
+        data: The record.
+        x0: The mean of the first state; by default zero.
+        P0: Its covariance.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> white = sid.StateSpace(A=[[0.0]], C=[[1.0]], Q=[[0.5]], R=[0.5])
+        >>> print(sid.log_likelihood(white, [0.0, 1.0]).round(4))
+        -2.3379
+    """
+    if hasattr(one_model(model), "log_likelihood"):
+        if x0 is not None or P0 is not None:
+            raise ValueError(f"A {type(model).__name__} has no first state. Leave out x0 and P0.")
+        return model.log_likelihood(data)
+    model = as_model(model)
+    data = data_for(model, data)
+    x0, P0 = checked_start(model, x0, P0)
+    return run(likelihood, unlabelled(model), stack(data), x0, P0, gaps_in=data)[()]
+
+
+def likelihood(
+    model: StateSpace, stacks: list[Trial], x0: Array | None = None, P0: Array | None = None
+) -> Float[Array, ""]:
+    """The kernel of `log_likelihood`. Its rare routes are "gaps", "far start" and "diffuse"."""
+    filter = Filter.of(model)
+    start = given_start(filter.model, filter.unit, x0, P0)
+
+    def energy(trials: Trial) -> Array:
+        far = _far_from_rest(filter, trials)
+        whole = by_route(
+            partial(_energy_with_gaps, filter, start, far),
+            partial(_complete_energy, filter, start, far),
+            trials,
+        ).sum()
+        if P0 is not None:
+            return whole
+
+        def first_samples() -> Array:
+            energies = each_trial(partial(_energy_of_first_samples, filter, start), trials)
+            return jnp.where(start.diffuse, energies.sum(), 0)
+
+        return whole - rarely(
+            "diffuse", start.diffuse, first_samples, partial(jnp.zeros_like, whole)
+        )
+
+    return -jnp.stack([energy(deviations(model, trials)) for trials in stacks]).sum() / 2
+
+
+def _far_from_rest(filter: Filter, trials: Trial) -> Array:
+    """Whether a filter that starts at zero would sum errors so large that the rest is lost."""
+    y, scale = lax.stop_gradient((trials.y, filter.sensor.factor))
+    spread = jnp.abs(jnp.diag(scale)) if scale.ndim == 2 else scale
+    spread += jnp.sqrt(jnp.abs(jnp.sum((filter.model.C @ filter.steady.P) * filter.model.C, 1)))
+    return jnp.any(jnp.abs(y[:, :: max(y.shape[1] // 64, 1)]) > epsilon(y) ** -0.25 * spread)
+
+
+def _complete_energy(filter: Filter, start: Start, far: Array, trial: Trial) -> Array:
+    prior = start.cov - filter.steady.P
+
+    def near_the_data() -> Array:
+        fixed, x0, cov, data = lax.stop_gradient((filter, start.mean, prior, trial))
+        return x0 + steady_summary(fixed, x0, data).evidence.posterior(cov).mean
+
+    anchor = rarely("far start", far, near_the_data, lambda: lax.stop_gradient(start.mean))
+    summary = steady_summary(filter, anchor, trial)
+    return leap(summary, Gaussian(start.mean - anchor, prior))[1].energy
+
+
+def _energy_with_gaps(filter: Filter, start: Start, far: Array, trial: Trial) -> Array:
+    pieces, first = cut(trial), Gaussian(start.mean, start.cov)
+    at_rest = jnp.zeros((len(pieces.y), len(start.mean)), start.mean.dtype)
+
+    def near_the_data() -> Array:
+        fixed, prior, data = lax.stop_gradient((filter, first, pieces))
+        summaries = run_pieces(fixed, at_rest, data).summary
+        mean, cov = link(fixed, prior, at_rest, summaries)[1]
+        return jax.vmap(Evidence.posterior)(summaries.evidence, cov, mean).mean
+
+    anchors = rarely("far start", far, near_the_data, lambda: at_rest)
+    return link(filter, first, anchors, run_pieces(filter, anchors, pieces).summary)[0].energy
+
+
+def _energy_of_first_samples(filter: Filter, start: Start, trial: Trial) -> Array:
+    """Of the samples that a diffuse likelihood is conditioned on."""
+    model, most = filter.model, 8 * filter.model.order + 16
+    y, u = trial.y[:most], trial.u[:most]
+    measured = jnp.sum(~jnp.isnan(y), axis=1)
+    wanted = trial.is_real[:most] & (jnp.cumsum(measured) - measured < model.order)
+    prior = start.cov - filter.steady.P
+
+    def from_anchor(anchor: Array, _: None) -> tuple[Array, Array]:
+        state = Gaussian(anchor, filter.steady.P)
+        state, steps = lax.scan(partial(varying_step, model), state, (y, u, wanted))
+        evidence = lax.scan(absorb, Evidence.none(prior), steps)[0]
+        shift = Gaussian(start.mean - anchor, prior)
+        energy = leap(Summary(*state, evidence, steps.energy.sum()), shift)[1].energy
+        return lax.stop_gradient(anchor + evidence.posterior(prior, shift.mean).mean), energy
+
+    return lax.scan(from_anchor, lax.stop_gradient(start.mean), length=2)[1][-1]

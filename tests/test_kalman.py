@@ -1,0 +1,152 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.linalg import solve_discrete_lyapunov
+
+import jaxsysid as sid
+from jaxsysid.datasets import random_system, sample
+
+from .reference import JointGaussian, autocovariance, dense_R, general_model, with_gaps
+
+SAMPLES = 70  # Enough for two pieces, and for more than one block in each.
+
+
+def assert_matches_dense(model, y, u, times, atol=1e-8, **start):
+    data, joint = sid.Data(y, u), JointGaussian(model, u, **start)
+    filtered, smoothed = (f(model, data, **start) for f in (sid.kalman_filter, sid.kalman_smoother))
+    for states, seen, ts in [(smoothed, len(y), slice(None))] + [
+        (filtered, t + 1, t) for t in times
+    ]:
+        mean, cov = joint.given(y[:seen])
+        x = joint.x[ts]
+        assert_allclose(states.mean[ts], mean[x], atol=atol)
+        assert_allclose(states.cov[ts], cov[x[..., None], x[..., None, :]], atol=atol)
+        assert_allclose(states.outputs[ts], mean[joint.y[ts]], atol=atol)
+    assert_allclose(sid.log_likelihood(model, data, **start), joint.log_density(y), atol)
+
+
+@given(st.integers(0, 10**6), st.sampled_from([0, 0.02, 0.4]), st.integers(65, 80))
+def test_filter_smoother_and_likelihood_equal_the_dense_joint_gaussian(seed, gaps, samples):
+    rng = np.random.default_rng(seed)
+    model = general_model(rng)
+    y, u = with_gaps(rng, rng.standard_normal((samples, 2)), gaps), rng.random((samples, 1))
+    assert_matches_dense(model, y, u, [0, 1, 17, 48, samples - 1])
+
+
+@pytest.mark.parametrize("spread", [0, 30])
+def test_a_given_start_is_exact_even_for_a_growing_model_with_many_outputs(rng, spread):
+    model = general_model(rng, order=2, outputs=5, radius=1.02, diagonal=True)
+    y, u = with_gaps(rng, rng.standard_normal((SAMPLES, 5)), 0.3), rng.random((SAMPLES, 1))
+    y[20:55] = np.nan
+    assert_matches_dense(model, y, u, [0, 30, 60], x0=np.array([3.0, -1]), P0=spread * np.eye(2))
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_trials_are_independent(rng, gaps):
+    model = general_model(rng)
+    ys = [with_gaps(rng, rng.standard_normal((n, 2)), gaps) for n in (300, 150)]
+    us = [rng.random((len(y), 1)) for y in ys]
+    smoothed = sid.kalman_smoother(model, sid.Data(ys, us))
+    joints = [JointGaussian(model, u) for u in us]
+    for states, joint, y in zip(smoothed, joints, ys, strict=True):
+        mean, cov = joint.given(y)
+        assert_allclose(states.mean, mean[joint.x], atol=1e-8)
+        assert_allclose(states.std, np.sqrt(np.diag(cov)[joint.x]), atol=1e-8)
+    expected = sum(joint.log_density(y) for joint, y in zip(joints, ys, strict=True))
+    assert_allclose(sid.log_likelihood(model, sid.Data(ys, us)), expected, 1e-10)
+
+
+@pytest.mark.parametrize("level", [0, 1e7])
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_a_random_walk_has_the_likelihood_of_its_increments(rng, level, gaps):
+    y = with_gaps(rng, rng.standard_normal(SAMPLES).cumsum(), gaps)
+    times = np.flatnonzero(~np.isnan(y))
+    jumps, variances = np.diff(y[times]), np.diff(times)
+    expected = -np.sum(jumps**2 / variances + np.log(2 * np.pi * variances)) / 2
+    walk = sid.StateSpace(A=[[1.0]], C=[[1.0]], Q=[[1.0]])
+    assert_allclose(sid.log_likelihood(walk, y + level), expected, atol=1e-3 if level else 1e-7)
+
+
+@pytest.mark.parametrize("gaps", [0, 0.2])
+def test_a_slow_model_without_sensor_noise_starts_stationary(rng, gaps):
+    full = general_model(rng, inputs=0, radius=0.999)
+    model = sid.StateSpace(A=full.A, C=full.C, Q=full.Q)
+    y = with_gaps(rng, sample(model, SAMPLES).y, gaps)
+    expected = JointGaussian(model, np.zeros((SAMPLES, 0))).log_density(y)
+    assert_allclose(sid.log_likelihood(model, y), expected, 1e-8)
+
+
+def test_a_fitted_model_with_inputs_is_calibrated_from_the_first_sample():
+    plant = random_system(3, 2, 1, noise=0.1)
+    model = sid.fit_subspace(sample(plant, 4000), order=3, horizon=10).model
+    test = sample(plant, 30_000, seed=1)
+    y, u = test.y.reshape(-1, 50, 2)[:, :4], test.u.reshape(-1, 50, 1)[:, :4]
+    hidden = y * [1, np.nan]
+    states = sid.kalman_filter(model, sid.Data(list(hidden), list(u)))
+    variance = np.array(states.cov) @ model.C[1] @ model.C[1] + model.R[1, 1]
+    inside = np.abs(np.array(states.outputs) - y)[..., 1] < 1.96 * np.sqrt(variance)
+    assert np.all(np.abs(inside.mean(0) - 0.95) < 0.03)
+
+
+def test_float32_filters_a_stiff_model_from_a_diffuse_start(rng):
+    trend = sid.StateSpace(A=[[1, 1], [0, 1]], C=[[1, 0]], Q=np.diag([1e-4, 1e-8]), R=[1e-2])
+    y = with_gaps(rng, sample(trend, 300).y, 0.2)
+    exact = sid.kalman_smoother(trend, y)
+    single = sid.kalman_smoother(trend, jax.numpy.asarray(y, "float32"))
+    assert single.mean.dtype == "float32"
+    assert np.all(np.abs(single.mean - exact.mean) < 0.1 * exact.std)
+    assert_allclose(single.std, exact.std, 0.02)
+
+
+@given(st.integers(0, 10**6), st.booleans())
+def test_backward_model_gives_the_reversed_record_the_same_likelihood(seed, unreachable):
+    rng = np.random.default_rng(seed)
+    model = general_model(rng, inputs=0)
+    if unreachable:
+        basis, mask = np.linalg.qr(rng.standard_normal((3, 3)))[0], np.array([1, 1, 0])
+        A, Q = basis * [0.5, -0.7, 0.3] @ basis.T, basis * mask @ basis.T
+        model = sid.StateSpace(A=A, C=model.C, Q=Q, R=dense_R(model))
+    backward, y = sid.backward_model(model), rng.standard_normal((SAMPLES, 2))
+    assert_allclose(sid.log_likelihood(backward, y[::-1]), sid.log_likelihood(model, y), 1e-7)
+    assert_allclose(autocovariance(backward), autocovariance(model).mT, atol=1e-6)
+
+
+def test_backward_model_is_the_transposed_one(rng):
+    model = general_model(rng, inputs=0)
+    backward, P = sid.backward_model(model), solve_discrete_lyapunov(model.A, model.Q)
+    assert_allclose(backward.A, model.A.T, atol=1e-10)
+    assert_allclose(backward.C, (model.A @ P @ model.C.T + model.S).T, atol=1e-10)
+
+
+def test_the_smoother_fills_hidden_hours_of_the_air_quality_record(record, rng):
+    """The record is by De Vito et al."""
+    y = record("air_quality_uci")["y"]
+    runs = rng.random((-(-len(y) // 12), y.shape[1])) < 0.1
+    hidden = np.repeat(runs, 12, axis=0)[: len(y)] & ~np.isnan(y)
+    rest, time = np.where(hidden, np.nan, y), np.arange(len(y))
+    model = sid.fit_subspace(rest, order=20, horizon=5).model
+    lines = np.array([np.interp(time, time[~np.isnan(x)], x[~np.isnan(x)]) for x in rest.T]).T
+    ours, theirs = (
+        np.sqrt(np.mean((((guess - y) / np.nanstd(y, 0))[hidden]) ** 2))
+        for guess in (sid.kalman_smoother(model, rest).outputs, lines)
+    )
+    assert ours < 0.3 * theirs
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda m, d: sid.kalman_filter(m, d, P0=-np.eye(3)), "P0 is not .* semidefinite"),
+        (lambda m, d: sid.kalman_smoother(m, d, P0=np.eye(2)), r"P0 has shape \(2, 2\)"),
+        (lambda m, d: sid.log_likelihood(m, d, x0=[1, 2]), "x0 has shape"),
+        (lambda m, d: sid.log_likelihood(m, d.y), r"1 inputs.*Data\(y, u\)"),
+        (lambda m, d: sid.backward_model(m), "inputs"),
+        (lambda m, d: sid.backward_model(random_system(3, 2, radius=1.1)), "not stable"),
+    ],
+)
+def test_bad_arguments_name_their_cause(rng, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(general_model(rng), sid.Data(np.zeros((9, 2)), np.zeros(9)))
