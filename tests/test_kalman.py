@@ -67,7 +67,7 @@ def test_a_random_walk_has_the_likelihood_of_its_increments(rng, level, gaps):
     jumps, variances = np.diff(y[times]), np.diff(times)
     expected = -np.sum(jumps**2 / variances + np.log(2 * np.pi * variances)) / 2
     walk = sid.StateSpace(A=[[1.0]], C=[[1.0]], Q=[[1.0]])
-    assert_allclose(sid.log_likelihood(walk, y + level), expected, atol=1e-3 if level else 1e-7)
+    assert_allclose(sid.log_likelihood(walk, y + level), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("gaps", [0, 0.2])

@@ -119,11 +119,13 @@ def leap(summary: Summary, shift: Gaussian) -> tuple[Gaussian, Step]:
     (reach, information, score), (d, P) = summary.evidence, shift
     coupling = identity(P) + information @ P
     damping = jnp.linalg.inv(coupling)
-    surprise = score - information @ d
-    h, F = damping @ surprise, reach @ damping.T
-    explained = d @ (score + surprise) + surprise @ P @ h - jnp.linalg.slogdet(coupling)[1]
-    following = Gaussian(summary.x + reach @ (d + P @ h), summary.P + symmetric(F @ P @ reach.T))
-    return following, Step(d, P, h, symmetric(damping @ information), F, summary.energy - explained)
+    h, F = damping @ (score - information @ d), reach @ damping.T
+    # Taken at the posterior mean, where no two large terms cancel.
+    likeliest = d + P @ h
+    energy = summary.energy + likeliest @ (information @ likeliest - 2 * score) + h @ P @ h
+    energy += jnp.linalg.slogdet(coupling)[1]
+    following = Gaussian(summary.x + reach @ likeliest, summary.P + symmetric(F @ P @ reach.T))
+    return following, Step(d, P, h, symmetric(damping @ information), F, energy)
 
 
 def absorb(evidence: Evidence, step: Step) -> tuple[Evidence, Evidence]:
