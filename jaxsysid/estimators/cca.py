@@ -6,12 +6,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.data import Data
-from ..core.linalg import cholesky, epsilon, unwhiten_map, whiten
+from ..core.linalg import cholesky, epsilon, identity, unwhiten_map, whiten
 from ..core.record import Record, pack
 from ..core.routes import rarely
 from ..core.spectra import leading_eigenpairs
@@ -33,26 +34,48 @@ class Canonical(NamedTuple):
     def V(self) -> Float[Array, "past rank"]:
         return self.coupling.T @ self.U / self.correlations
 
+    def loadings(self) -> tuple[Float[Array, "past rank"], Float[Array, "future rank"]]:
+        """`past V S^1/2` and `future U S^1/2`, with derivatives that hold at tied correlations."""
+        image, root = self.coupling.T @ self.U, jnp.sqrt(self.correlations)
+        # Tied vectors do not turn, so there `S^2 = image' image` moves off its diagonal instead.
+        # This term is zero, but carries that motion through the fourth root.
+        squares, total = image.T @ image, root + root[:, None]
+        tied = (jnp.abs(root - root[:, None]) <= epsilon(root) ** 0.5 * total) & (
+            identity(root) == 0
+        )
+        slope = jnp.where(tied, 1 / (total * (root**2 + root[:, None] ** 2)), 0)
+        mixing = lax.stop_gradient(slope) * (squares - lax.stop_gradient(squares))
+        return (
+            self.past @ (image / root) @ (identity(root) - mixing / root),
+            self.future @ self.U @ (jnp.diag(root) + mixing),
+        )
+
 
 def canonical(
     lower: Float[Array, "both both"], past: int, rank: int, ill_conditioned: Bool[Array, ""]
 ) -> Canonical:
     """The leading canonical pairs, from the lower factor of the covariance of `[past; future]`."""
     rows = lower[past:]
-    future = rarely(
-        "ill-conditioned",
-        ill_conditioned,
-        lambda: _positive_diagonal(jnp.linalg.qr(rows.T, mode="r").T),
-        lambda: cholesky(rows @ rows.T),
-    )
-    coupling = whiten(future, rows[:, :past])
+
+    def by_cholesky() -> tuple[Array, Array]:
+        future = cholesky(rows @ rows.T)
+        return future, whiten(future, rows[:, :past])
+
+    def by_qr() -> tuple[Array, Array]:
+        # Rows of an orthonormal matrix: no rounding can carry a correlation far past 1.
+        Q, R = jnp.linalg.qr(rows.T)
+        signs = jnp.where(jnp.diag(R) < 0, -1, 1)
+        return R.T * signs, (Q[:past] * signs).T
+
+    future, coupling = rarely("ill-conditioned", ill_conditioned, by_qr, by_cholesky)
     squares, U = leading_eigenpairs(coupling @ coupling.T, rank)
     correlations = jnp.sqrt(jnp.clip(squares, epsilon(lower), None))
     return Canonical(lower[:past, :past], future, coupling, correlations, U)
 
 
-def _positive_diagonal(lower: Array) -> Array:
-    return jnp.where(jnp.diag(lower) < 0, -lower, lower)
+def all_correlations(coupling: Float[Array, "*batch future past"]) -> Float[Array, "*batch pairs"]:
+    """Every canonical correlation, descending."""
+    return jnp.minimum(jnp.linalg.svd(coupling, compute_uv=False), 1)
 
 
 class CCA(eqx.Module):
