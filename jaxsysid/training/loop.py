@@ -196,4 +196,5 @@ def _descend_in_stretches(
     finally:
         if bar is not None:
             bar.close()
-    return Descent(state.best.parameters, np.concatenate(losses), state.code, np.int32(done - 1))
+    history: Any = np.concatenate(losses)
+    return Descent(state.best.parameters, history, state.code, state.evaluations - 1)

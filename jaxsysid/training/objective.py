@@ -51,3 +51,15 @@ class LeastSquares(Curved):
             flat
         )
         return residuals @ residuals / 2, residuals @ jacobian, jacobian.T @ jacobian
+
+
+class FirstOrder(Objective):
+    """Another objective without its curvature, where that would be too large to factorise."""
+
+    objective: Objective
+
+    def loss(self, parameters: PyTree) -> Float[Array, ""]:
+        return self.objective.loss(parameters)
+
+    def validation(self, parameters: PyTree) -> Float[Array, ""] | None:
+        return self.objective.validation(parameters)

@@ -70,7 +70,7 @@ class LevenbergMarquardt:
     def begin(self, start: PyTree) -> PyTree:
         x = ravel_pytree(start)[0]
         zero = jnp.zeros((), x.dtype)
-        return _Base.none(x), jnp.zeros(2 * x.shape, x.dtype), zero + 3e-3, zero + 1
+        return _Base.none(x), jnp.zeros(2 * x.shape, x.dtype), zero + 0.03, zero + 1
 
     def step(self, objective: Curved, point: PyTree, memory: Any, tolerance: Array) -> Move:
         base, known, damping, promised = memory

@@ -1,0 +1,76 @@
+"""`refine`: the entry point, which hands a model to the refiner of its type."""
+
+import functools
+from typing import Any
+
+from ..core import checks
+from ..core.model import Model, as_model, one_model
+from ..core.result import Result
+from ..inference.trials import data_for
+from .refine_linear import refine_linear
+
+_DEFAULT_STEPS_AHEAD = 10
+
+
+def refine(
+    model: Any,
+    data: Any,
+    *,
+    objective: str = "likelihood",
+    steps: int | None = None,
+    free: Any = None,
+    optimizer: Any = None,
+    max_steps: int | None = None,
+) -> Any:
+    """Improve a model on `data`, from any start, by minimising one of
+
+        "likelihood"    -log_likelihood(model, data)
+        "simulation"    -mean(score(model, data))
+        "forecast"      -mean(score(model, data, steps=steps))
+
+    The result is never worse than the start by that measure. A stable start stays stable, and
+    covariances stay positive semidefinite. As in `score`, a simulation without inputs means a
+    forecast of one step. A step of the default optimiser costs `O(samples order^2 + parameters^3)`.
+
+    Args:
+        model: The start, such as `fit_subspace(...).model`.
+        data: The record, which may have trials and gaps.
+        objective: See above. After a simulation, the noise is fitted to the errors that are left.
+        steps: How far ahead `"forecast"` predicts; by default 10.
+        free: What may change, among `"A"`, `"B"`, `"C"`, `"D"`, `"Q"`, `"R"`, `"S"`, `"P0"`,
+            `"y_offset"` and `"u_offset"`. By default all of them, except that a model that was
+            fitted without a feedthrough keeps none.
+        optimizer: Any Optax optimiser. The default is Levenberg-Marquardt, or L-BFGS for more than
+            about a thousand parameters.
+        max_steps: The most steps: by default 200 of Levenberg-Marquardt, or 2,000 of another
+            optimiser. It stops sooner once nothing is left to gain.
+
+    Returns:
+        A `Refinement`.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> data = sid.datasets.sample(sid.StateSpace(A=0.8, B=1, C=1, R=1e-4), 300)
+        >>> fit = sid.refine(sid.StateSpace(A=0.1, B=1, C=1), data, objective="simulation", free="A")
+        >>> fit.model.A.round(2)
+        array([[0.8]])
+    """
+    model = one_model(model)
+    objective = checks.choice("objective", objective, ("likelihood", "simulation", "forecast"))
+    if objective == "forecast":
+        steps = checks.count("steps", _DEFAULT_STEPS_AHEAD if steps is None else steps)
+    elif steps is not None:
+        raise ValueError(
+            f"steps={steps} is how far a forecast looks ahead, which means nothing to "
+            f'objective="{objective}". Pass objective="forecast", or max_steps to limit the optimiser.'
+        )
+    if max_steps is not None:
+        max_steps = checks.count("max_steps", max_steps, minimum=0)
+    settings = dict(objective=objective, steps=steps, free=free, optimizer=optimizer)
+    return refiner(model, data_for(model, data), max_steps=max_steps, **settings)
+
+
+@functools.singledispatch
+def refiner(model: Model, data: Any, **settings: Any) -> Result:
+    """Refine a checked model on checked data. A nonlinear type adds itself by `refiner.register`."""
+    return refine_linear(as_model(model), data, **settings)
