@@ -287,6 +287,7 @@ def test_a_bad_frame_names_the_column_or_the_row(message):
 
 
 def test_importing_loads_no_optional_library():
-    code = "import sys, jaxsysid; print({'pandas', 'polars', 'matplotlib', 'control'} & {*sys.modules})"
+    optional = {"pandas", "polars", "matplotlib", "control"}
+    code = f"import sys, jaxsysid; print({optional} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "set()"

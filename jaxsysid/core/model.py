@@ -1,5 +1,6 @@
 """`StateSpace`: the one linear model type."""
 
+import abc
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -18,11 +19,23 @@ class Model(printing.Printable, Labelled):
     """What every kind of model offers. Its arrays are in the units of its data."""
 
     labels: eqx.AbstractVar[Labels]
-    order: eqx.AbstractVar[int]
-    n_outputs: eqx.AbstractVar[int]
-    n_inputs: eqx.AbstractVar[int]
-    y_offset: eqx.AbstractVar[Float[Array, " outputs"]]
-    u_offset: eqx.AbstractVar[Float[Array, " inputs"]]
+    y_offset: eqx.AbstractVar[Any]
+    u_offset: eqx.AbstractVar[Any]
+
+    @property
+    @abc.abstractmethod
+    def order(self) -> int:
+        """The number of states."""
+
+    @property
+    @abc.abstractmethod
+    def n_outputs(self) -> int:
+        """The number of output channels."""
+
+    @property
+    @abc.abstractmethod
+    def n_inputs(self) -> int:
+        """The number of input channels."""
 
     def _facts(self) -> dict[str, Any]:
         batch = self.y_offset.shape[:-1]

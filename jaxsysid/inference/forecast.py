@@ -9,18 +9,27 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..core import checks
-from ..core.calls import is_traced, replace, run
+from ..core.calls import is_traced, replace
 from ..core.data import Data
 from ..core.frames.timeline import Timeline, Timelines
 from ..core.labels import Labels, Names, numbered
 from ..core.linalg import safe_sqrt
-from ..core.model import Model, StateSpace, as_model, unlabelled
+from ..core.model import Model, StateSpace, as_model
 from ..core.noise import variances
 from ..core.printing import Printable
 from .filtering import Filter, Summary, summarise
 from .simulate import coming_inputs, respond
 from .start import Start, default_start, plausible_start
-from .trials import PerTrial, Trial, data_for, deviations, each_trial, stack, stack_like, unstack
+from .trials import (
+    PerTrial,
+    Trial,
+    data_for,
+    deviations,
+    each_trial,
+    labels_of,
+    run_on_trials,
+    stack_like,
+)
 
 
 class Forecast(Printable):
@@ -107,14 +116,14 @@ def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> A
         (trials, steps, model.n_outputs), f"steps={steps:,}", "Ask for fewer steps at a time."
     )
     coming = stack_like(history, coming_inputs(model, u, steps, history))
-    stacks = run(_forecast, unlabelled(model), stack(history), coming)
-    return continuing(model, history, unstack(history, stacks, per_sample=False))
+    return continuing(
+        model, history, run_on_trials(_forecast, model, history, coming, each="trial")
+    )
 
 
 def continuing(model: Model, history: Data, forecasts: Any) -> Any:
     """Give the forecast of each trial the names of the outputs, and the times of its history."""
-    labels = history.labels if model.labels == Labels() else model.labels
-    labels = dataclasses.replace(labels, outputs=labels.outputs or history.labels.outputs)
+    labels = labels_of(model, history)
 
     def label(forecast: Forecast, past: Timeline | None, length: int) -> Forecast:
         past = past or Timeline.counting(length, labels.dt, start=length - 1)

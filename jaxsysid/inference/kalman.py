@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from ..core.calls import run
 from ..core.linalg import identity, safe_sqrt, unwhiten_map
 from ..core.model import StateSpace, as_model, unlabelled
 from ..core.noise import sensor
+from ..core.printing import Printable
 from ..core.routes import rarely
 from .filtering import by_route, each_sample
 from .smoothing import Adjoint, conditioned, smooth_complete, smooth_with_gaps
@@ -24,7 +24,7 @@ from .steps import Filter, Step, absorb
 from .trials import Trial, data_for, deviations, stack, unstack
 
 
-class States(eqx.Module):
+class States(Printable):
     """The distribution of the state at each sample.
 
     Attributes:

@@ -90,7 +90,7 @@ def frequency_response(
     return FrequencyResponse(frequencies, response)
 
 
-def as_frequencies(model: StateSpace, frequencies: Any) -> Float[Array, " frequencies"]:
+def as_frequencies(model: StateSpace, frequencies: Any) -> Any:
     """Check frequencies against the model's sampling rate, or give the default ones."""
     nyquist = 0.5 / model.dt
     if frequencies is None:

@@ -1,5 +1,6 @@
 """Trials stacked for `vmap`, as the inference kernels read them, and their results unstacked."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core.bridge import bridge
+from ..core.calls import run
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
 from ..core.frames.timeline import Timeline
-from ..core.labels import as_names, numbered
-from ..core.model import Model
+from ..core.labels import Labels, as_names, numbered
+from ..core.model import Model, unlabelled
 from ..core.record import join, padded_length
 from ..core.routes import rarely
 
@@ -64,10 +66,18 @@ def data_for(model: Model, data: Any, name: str = "data") -> Data:
     return data
 
 
-def timelines(data: Data, dt: float | None = None) -> list[Timeline]:
-    """The times of each trial. Those that came as arrays count from zero, by `dt` or their own."""
+def labels_of(model: Model, data: Data) -> Labels:
+    """The labels of a result: those of the model, and of the data where the model has none."""
+    own, other = model.labels, data.labels
+    timed = own if own.dt != 1 or own.index_step else other
+    names = dict(outputs=own.outputs or other.outputs, inputs=own.inputs or other.inputs)
+    return dataclasses.replace(timed, **names)  # type: ignore[arg-type]
+
+
+def timelines(data: Data) -> list[Timeline]:
+    """The times of each trial. Those that came as arrays count from zero."""
     return [
-        times or Timeline.counting(length, dt or data.dt)
+        times or Timeline.counting(length, data.dt)
         for times, length in zip(data.timelines, data.lengths, strict=True)
     ]
 
@@ -98,7 +108,7 @@ def to_frame(values: Any, data: Any, names: Any = None) -> Any:
     if [x.shape[:1] for x in trials] != [(n,) for n in data.lengths] or trials[0].ndim > 2:
         raise ValueError(
             f"values has shape {trials[0].shape}, but data has {data.lengths[0]} samples, gaps "
-            f"included, in the first of {len(data.lengths)} trial(s). Pass (time, channel) for each."
+            f"included, in the first of {len(data.lengths)} trial(s). Pass one row for each."
         )
     trials = [x.reshape(len(x), -1) for x in trials]
     width = trials[0].shape[1]
@@ -158,6 +168,32 @@ def unstack(data: Data, stacks: list[PyTree], *, per_sample: bool = True) -> Any
             index = (row, slice(lengths[i] if per_sample else None))
             results[i] = jax.tree.map(lambda x, index=index: x[index], result)
     return results if isinstance(data.y, list) else results[0]
+
+
+def run_on_trials(
+    kernel: Callable, model: Model, data: Data, *args: PyTree, each: str | None, **static: Any
+) -> Any:
+    """Run `kernel(model, stacks, *args)`, which must make no gaps of its own.
+
+    Its results are unstacked if there is one for `each` "sample" or "trial", rather than None.
+    """
+    model, ((y, u), *others) = unlabelled(model), data.trials
+    if others or not isinstance(y, jax.Array):
+        result = run(kernel, model, stack(data), *args, gaps_in=data, **static)
+        return unstack(data, result, per_sample=each == "sample") if each else result
+    # Outside the compiled program, adding and removing the axis would each copy a JAX array.
+    trial = Trial(y, u, np.array(len(y), np.int32))  # type: ignore[arg-type]
+    result = run(
+        _on_lone_trial, model, trial, *args, gaps_in=data, inner=kernel, each=each, **static
+    )
+    return PerTrial([result]) if each and isinstance(data.y, list) else result
+
+
+def _on_lone_trial(
+    model: Model, trial: Trial, *args: PyTree, inner: Callable, each: str | None, **static: Any
+) -> PyTree:
+    result = inner(model, [jax.tree.map(lambda x: x[None], trial)], *args, **static)
+    return jax.tree.map(lambda x: x[0], result[0]) if each else result
 
 
 def deviations(model: Model, trials: Trial) -> Trial:

@@ -146,9 +146,9 @@ class _Times(NamedTuple):
     def _refuse_uneven(self, i: int, ticks: np.ndarray, tick: float) -> NoReturn:
         unit = f" {self.stamps.unit}" if self.stamps.unit else ""
         self._refuse(
-            f"is irregular: {self.row(i)} comes {ticks[i - 1] * tick:g}{unit} after the row before, "
-            f"but the steps run from {ticks.min() * tick:g} to {ticks.max() * tick:g}{unit}, with "
-            f"a median of {np.median(ticks) * tick:g}",
+            f"is irregular: {self.row(i)} comes {ticks[i - 1] * tick:g}{unit} after the row "
+            f"before, but the steps run from {ticks.min() * tick:g} to {ticks.max() * tick:g}"
+            f"{unit}, with a median of {np.median(ticks) * tick:g}",
             "A model needs even steps: resample the frame, or pass its even stretches as a list of "
             "trials.",
         )

@@ -149,6 +149,7 @@ def _stamps(
             f"{listing(_at(names, dated))}. Keep one that holds the whole time of each row, or "
             "name it with Data(..., time=...)."
         )
+    found: list[tuple[Any, Column]]
     found = [] if time is not None else [(names[i], clocks[i]) for i in dated or clocks]
     if index is not None and (index_is_dated or index.values.dtype.kind in "fiu"):
         found.insert(len(dated) if time is None else 0, (label, index))
