@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.scipy.linalg import block_diag
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ..core.calls import is_traced, replace
 from ..core.data import Data, as_list
@@ -30,7 +30,8 @@ from .pcca_factors import log_determinant
 class Gapped(eqx.Module):
     """Some windows of a record, none of which lacks more than `capacity` values."""
 
-    y: Float[Array, "time outputs"]
+    y: Float[Array, "time outputs"]  # Zero in the gaps: a kernel that returns NaN has failed.
+    gaps: Bool[Array, "time outputs"]
     starts: Int[Array, " time"]  # Only the first `count` are real.
     count: Int[Array, ""]
     capacity: int = eqx.field(static=True)
@@ -67,7 +68,8 @@ def sort_windows(
     width = length * record.n_outputs
     first, trial = jnp.arange(record.size), record.trial_of_rows()
     last = jnp.minimum(first + length - 1, record.size - 1)
-    before = jnp.pad(jnp.cumsum(jnp.isnan(record.y).sum(1)), (1, 0))
+    gaps = jnp.isnan(record.y)
+    before = jnp.pad(jnp.cumsum(gaps.sum(1)), (1, 0))
     missing = before[last + 1] - before[first]
     usable = (first + length <= record.ends[-1]) & (trial == trial[last]) & (missing < width)
     groups = []
@@ -75,7 +77,7 @@ def sort_windows(
         member = usable & (missing > fewer) & (missing <= most)
         if most:
             starts = jnp.flatnonzero(member, size=record.size)
-            groups.append(Gapped(record.y, starts, member.sum(), most))
+            groups.append(Gapped(jnp.where(gaps, 0, record.y), gaps, starts, member.sum(), most))
         else:
             usable &= ~member
     return tuple(groups), jnp.where(usable, width - missing, 0)
@@ -120,11 +122,9 @@ def _deviance_and_slopes(group: Gapped, whitener: Array, mean: Array) -> tuple[A
 
     def part(index: Array) -> tuple[Array, ...]:
         real, each = (index < group.count)[:, None], jnp.arange(len(index))[:, None]
-        z = (group.y[group.starts[index][:, None] + jnp.arange(len(mean))] - mean).reshape(
-            -1, width
-        )
-        missing = jnp.isnan(z) & real
-        z = jnp.where(missing | ~real, 0, z) * unit
+        span = group.starts[index][:, None] + jnp.arange(len(mean))
+        missing = group.gaps[span].reshape(-1, width) & real
+        z = jnp.where(missing | ~real, 0, (group.y[span] - mean).reshape(-1, width)) * unit
         slot = jnp.where(missing, jnp.cumsum(missing, axis=1) - 1, group.capacity)
         places = jnp.tile(width + slots, (len(z), 1))
         places = places.at[each, slot].set(jnp.arange(width), mode="drop")
