@@ -69,8 +69,11 @@ def _response_basis(
     A: Array, C: Array, size: int, run_length: Array
 ) -> tuple[Float[Array, "basis time"], Float[Array, "basis outputs n"]]:
     """Orthonormal functions of time, and their mixtures that equal `C A^t`."""
-    responses = observability(A, C, size).reshape(size, -1)
-    responses = jnp.where(jnp.arange(size)[:, None] < run_length, responses, 0)
+    # Growth is taken out and put back, or the powers past the run's end would overflow.
+    time, length = jnp.arange(size, dtype=A.dtype)[:, None], run_length.astype(A.dtype)
+    growth = jnp.where(run_length < size, epsilon(A) ** (-0.25 / length), 1)
+    responses = observability(A / growth, C, size).reshape(size, -1)
+    responses = jnp.where(time < length, responses * growth ** jnp.minimum(time, length), 0)
     # A few random mixtures of the responses span them all.
     sketch = responses if len(C) == 1 else responses @ probe((C.size, len(A) + 2), A)
     sketch = transposed(sketch)

@@ -2,21 +2,15 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from ..core.doubling import decays, mirror_poles, radius_tolerance
-from ..core.linalg import epsilon, identity, least_squares, symmetric
+from ..core.linalg import epsilon, identity, least_squares, positive_or_one, symmetric
 from ..core.model import StateSpace
-from ..core.record import Record
 from ..core.routes import rarely
 from ..windows.covariance import Covariance
 from ..windows.survey import Channels
-from .growth import stability_costs_too_much
-from .input_response import fit_response, longest_run
 
 
 class Layout(NamedTuple):
@@ -36,39 +30,31 @@ class Layout(NamedTuple):
         return slice(start, start + self.horizon * (self.outputs + self.inputs))
 
     @property
+    def width(self) -> int:
+        return 2 * self.horizon * (self.outputs + self.inputs)
+
+    @property
+    def whitened(self) -> Bool[np.ndarray, " width"]:
+        """The columns that get the ridge. The future inputs are regressed out in full."""
+        return np.arange(self.width) >= self.past.start
+
+    @property
     def columns(self) -> Int[np.ndarray, " width"]:
         """The place of each column in a window in time order."""
         k, p, m = self
-        place = np.arange(2 * k * (p + m)).reshape(2 * k, p + m)
+        place = np.arange(self.width).reshape(2 * k, p + m)
         return np.concatenate([place[k:, p:].ravel(), place[:k].ravel(), place[k:, :p].ravel()])
 
 
 def shift_invariance(O: Float[Array, "future n"], outputs: int) -> Float[Array, "n n"]:
     """The `A` that best takes each block row of `O = [C; C A; ...]` to the next."""
     # The damping sends the poles of states that the data does not have to zero.
-    return least_squares(O[:-outputs], O[outputs:], epsilon(O) ** 0.7 * jnp.linalg.norm(O))
+    return least_squares(O[:-outputs], O[outputs:], epsilon(O) ** 0.7 * _size(O))
 
 
-def stabilise(
-    A: Float[Array, "n n"], C: Array, record: Record, channels: Channels, stable: bool | str
-) -> tuple[Float[Array, "n n"], Int[Array, ""]]:
-    """Move poles inside the unit circle as `stable` asks. Also gives `longest_run` of the result."""
-    if stable is False:
-        return A, longest_run(A)
-    outside = ~decays(A, 1 + radius_tolerance(A)) & jnp.isfinite(A).all()
-
-    def decide() -> tuple[Array, Array]:
-        inside, keep = mirror_poles(A), ~outside
-        if stable == "auto":
-            both, *fixed = lax.stop_gradient((jnp.stack([A, inside]), C, record, channels))
-            fit = jax.vmap(lambda either: fit_response(either, *fixed, longest_run(A), True))
-            growing, mirrored = jnp.abs(jnp.trace(fit(both).error, axis1=1, axis2=2))
-            ratio = jnp.sqrt(mirrored / (growing + 64 * epsilon(A)))
-            keep |= (ratio > 10) | stability_costs_too_much(ratio, record)
-        chosen = jnp.where(keep, A, inside)
-        return chosen, longest_run(chosen)
-
-    return rarely("unstable", outside, decide, lambda: (A, jnp.int32(2**20)))
+def _size(O: Array) -> Float[Array, ""]:
+    """The Frobenius norm, or 1 if every state is switched off."""
+    return jnp.sqrt(positive_or_one(jnp.sum(O**2)))
 
 
 class Equations(NamedTuple):
@@ -97,6 +83,15 @@ def residual_map(
     following = jnp.pad(at(1, state_map), ((0, p), (0, 0)))
     errors = following - at(0, jnp.concatenate([A, C]) @ state_map) + at(k, now)
     return errors[:, layout.columns] if m else errors
+
+
+def centred(
+    A: Array, B: Array, C: Array, D: Array, state_map: Array, moments: Covariance, layout: Layout
+) -> Equations:
+    """The equations with the constants that leave their errors no mean."""
+    equations = Equations(A, B, C, D, A[0], C[:, 0])
+    constants = residual_map(equations, state_map, layout) @ moments.mean
+    return equations._replace(drift=constants[: len(A)], level=constants[len(A) :])
 
 
 def covariance_of(rows: Float[Array, "k width"], moments: Covariance) -> Float[Array, "k k"]:
@@ -148,7 +143,7 @@ def assemble(
     if m:
         state = jnp.pad(state_map, ((0, 0), (k * m, k * p)))
         away = moments.mean[-k * p :] - jnp.tile(y_offset, k)
-        centre = least_squares(O, away[:, None], epsilon(O) ** 0.4 * jnp.linalg.norm(O))
+        centre = least_squares(O, away[:, None], epsilon(O) ** 0.4 * _size(O))
         P0 = covariance_of(state, moments) + centre @ centre.T
     y_unit, u_unit = channels.std[:p], channels.inverse_scale[p:]
     return StateSpace(

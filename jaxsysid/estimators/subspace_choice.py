@@ -1,0 +1,97 @@
+"""The horizon and the order, where the caller leaves them open. They fix shapes, so this is eager.
+
+Both come from coarse ladders of compiled programs: a horizon is rounded to a rung, and an order
+runs as the first states of the next power of two.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..core.calls import run
+from ..core.data import Data
+from ..core.linalg import cholesky, epsilon, identity
+from ..core.record import Record
+from .realisation import Layout
+from .subspace_model import Settings, find_states
+from .subspace_windows import measure, observe
+
+_HORIZONS = np.array([2, 3, 4, 6, 10, 15, 24, 40, 64])
+_WINDOWS_PER_COLUMN = 5
+_MOST_COLUMNS = 1536
+_MOST_LAGS = 32
+
+
+def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
+    """About twice the order of the best ARX fit, as far as the record allows, and each one's AIC."""
+    p, channels = data.n_outputs, data.n_outputs + data.n_inputs
+    windows = np.maximum(np.array(data.lengths) - 2 * _HORIZONS[:, None] + 1, 0).sum(1)
+    columns = 2 * _HORIZONS * channels
+    rungs = _HORIZONS[(columns <= np.minimum(windows / _WINDOWS_PER_COLUMN, _MOST_COLUMNS))]
+    rungs = rungs if len(rungs) else _HORIZONS[:1]
+    lags = min(int(rungs[-1]), _MOST_LAGS)
+    aic = run(_arx_criterion, record, side=(lags + 1) * channels, lags=lags)
+    # A model of `order` states needs a horizon that shows them all with room to spare.
+    shown = math.ceil(order / p)
+    wanted = max(2 * _least(aic), 2 * shown + 1, 4)
+    return max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1), aic
+
+
+def choose_order(record: Record, settings: Settings) -> tuple[int, Array]:
+    """The order at which the criterion is least, which may be 0, and the criterion."""
+    k, p, m = settings.layout
+    widest = settings._replace(rank=(k - 1) * p, stable=False)
+    criterion = run(_order_criterion, record, side=2 * k * (p + m), settings=widest)
+    return _least(criterion), criterion
+
+
+def shared_rank(order: int, layout: Layout) -> int:
+    """The number of states of the program that serves this order."""
+    return min(max(8, 1 << (order - 1).bit_length()), (layout.horizon - 1) * layout.outputs)
+
+
+def _least(criterion: Array) -> int:
+    """Bad data gives NaN throughout, and so 0. The fit that follows says what is wrong with it."""
+    return int(np.argmin(np.nan_to_num(np.asarray(criterion), nan=np.inf)))
+
+
+def _arx_criterion(record: Record, *, lags: int) -> Float[Array, " lags+1"]:
+    """AIC per sample, corrected for short records, of `y[t]` on `u[t]` and the samples before."""
+    p, c = record.n_outputs, record.n_channels
+    place = np.arange((lags + 1) * c).reshape(lags + 1, c)[::-1]
+    columns = np.concatenate([place[0, p:], place[1:].ravel(), place[0, :p]])
+    moments, _, _ = measure(record, lags + 1, columns, jnp.zeros((), record.y.dtype))
+
+    # With the newest samples first, the factor's last rows hold what each further lag explains.
+    rows = jnp.pad(moments.lower[-p:, c - p :], ((0, 0), (0, c - p))).reshape(p, lags + 1, c)
+    residual = lax.cumsum(jnp.einsum("ilc,jlc->lij", rows, rows), reverse=True)
+    eps = epsilon(rows)
+    floor = (16 * p * eps * residual + eps**1.5) * identity(residual)
+    log_determinant = 2 * jnp.log(jnp.linalg.diagonal(cholesky(residual + floor))).sum(1)
+    regressors = c * jnp.arange(lags + 1) + c - p + 1
+    spare = moments.count - regressors - p - 1
+    return jnp.where(spare > 0, log_determinant + 2 * p * regressors / spare, jnp.inf)
+
+
+def _order_criterion(record: Record, *, settings: Settings) -> Float[Array, " rank+1"]:
+    """The information about the future that each order leaves unused, plus a price per state.
+
+    The price is that of a state's parameters, as in the BIC, plus a margin over the largest
+    correlation that windows of this size show by chance.
+    """
+    k, p, m = settings.layout
+    no_ridge = jnp.zeros((), record.y.dtype)
+    observed = observe(record, no_ridge, settings)
+    states = find_states(observed, no_ridge, settings)
+    squares = jnp.where(states.active, states.pairs.correlations**2, 0)
+    information = -jnp.log(jnp.maximum(1 - squares, epsilon(squares)))
+
+    count = jnp.maximum(observed.moments.count - k * m, 2)
+    future, past = k * p / count, k * (p + m) / count
+    chance = -jnp.log1p(-((jnp.sqrt(future * (1 - past)) + jnp.sqrt(past * (1 - future))) ** 2))
+    price = 1.3 * chance + (p + m / 2) * jnp.log(count) / count
+    unused = jnp.pad(lax.cumsum(information, reverse=True), (0, 1))
+    return unused + price * jnp.arange(settings.rank + 1)

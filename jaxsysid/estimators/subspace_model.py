@@ -1,0 +1,178 @@
+"""From the covariance of windows to a subspace fit. A record helps, but is not needed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ..core.linalg import epsilon, resolution
+from ..core.record import Record
+from ..core.recursion import observability
+from ..core.result import Status, first_failure, seal
+from ..core.routes import rarely
+from ..windows.covariance import Covariance
+from ..windows.survey import Channels
+from .cca import canonical
+from .feedback import shows_feedback
+from .growth import stabilise
+from .input_response import fit_response
+from .realisation import Equations, Layout, assemble, centred, shift_invariance
+from .ssarx import Transition, ssarx_states
+from .subspace_result import SubspaceFit
+from .subspace_states import Halves, States
+
+T = TypeVar("T")
+
+
+class Settings(NamedTuple):
+    """What fixes the program of a subspace fit."""
+
+    layout: Layout
+    rank: int  # The number of states, of which some may be switched off.
+    method: str
+    stable: bool | str
+    feedthrough: bool | None
+
+
+class Observed(NamedTuple):
+    """All that the fits at one horizon share, whatever their orders and ridges."""
+
+    moments: Covariance  # In the columns of the layout.
+    channels: Channels
+    record: Record | None
+    feedback: Bool[Array, ""] | bool
+    halves: Halves | None  # None if the ridge is in the moments, which only "cca" allows.
+
+    @staticmethod
+    def of(
+        moments: Covariance, channels: Channels, record: Record | None, settings: Settings
+    ) -> "Observed":
+        """From moments without a ridge."""
+        layout, feedback = settings.layout, False
+        if layout.inputs and settings.method != "cca":
+            feedback = shows_feedback(moments, layout, record, channels, settings.feedthrough)
+        return Observed(moments, channels, record, feedback, Halves.given_inputs(moments, layout))
+
+
+def by_method(
+    observed: Observed, settings: Settings, cca: Callable[[], T], ssarx: Callable[[], T]
+) -> T:
+    """The result of whichever method the settings name, or else the data asks for."""
+    if settings.method != "auto":
+        return cca() if settings.method == "cca" else ssarx()
+    closed, usual = jnp.asarray(observed.feedback), cca()
+    pick = partial(jnp.where, closed)
+    return rarely("feedback", closed, lambda: jax.tree.map(pick, ssarx(), usual), lambda: usual)
+
+
+def find_states(observed: Observed, ridge: Float[Array, ""], settings: Settings) -> States:
+    """The one decomposition that every order up to `settings.rank` shares."""
+    moments, halves, (layout, rank, *_) = observed.moments, observed.halves, settings
+
+    def cca() -> States:
+        if halves is not None:
+            return States.of(halves.pairs(ridge, rank))
+        start, stop = layout.past.start, layout.past.stop
+        given_inputs = moments.lower[start:, start:]
+        return States.of(canonical(given_inputs, stop - start, rank, moments.ill_conditioned))
+
+    ssarx = partial(ssarx_states, moments, layout, ridge, rank, bool(settings.feedthrough))
+    return by_method(observed, settings, cca, ssarx)
+
+
+def realise(observed: Observed, states: States, ridge: Array, settings: Settings) -> SubspaceFit:
+    """The model that has these states."""
+    moments, channels, record, feedback, _ = observed
+    layout = k, p, m = settings.layout
+    either = partial(by_method, observed, settings)
+    ssarx = jnp.asarray(feedback) | (settings.method == "ssarx")
+    step = partial(Transition.of, moments, layout, states.map)
+    closed_step = partial(step, bool(settings.feedthrough))
+
+    def regressed_dynamics() -> tuple[Array, Array]:
+        transition = closed_step()
+        return transition.state_matrix(), transition.C
+
+    raw, C = either(lambda: (shift_invariance(states.O, p), states.O[:p]), regressed_dynamics)
+
+    def rejected(mirrored: Array) -> Array | bool:
+        # A loop keeps its record from growing, so there the windows must speak for the poles.
+        if record is not None and feedback is False:
+            return False
+        significant = closed_step().rejects(mirrored, raw, moments.count, k)
+        return significant if record is None else significant & feedback
+
+    A, run_length = stabilise(raw, C, record, channels, settings.stable, rejected)
+
+    def regressed(transition: Transition) -> Equations:
+        return centred(A, transition.input_matrix(A), C, transition.D, states.map, moments, layout)
+
+    def open_loop() -> tuple[Equations, Array, Array]:
+        direct = settings.feedthrough is not False
+        if not m:
+            equations = centred(A, A[:, :0], C, C[:, :0], states.map, moments, layout)
+        elif record is None:
+            equations = regressed(step(direct))
+        else:
+            B, D, _ = fit_response(A, C, record, channels, run_length, direct)
+            equations = Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m])
+        return equations, states.O, jnp.array(False)
+
+    def closed_loop() -> tuple[Equations, Array, Array]:
+        transition, O = closed_step(), observability(A, C, k).reshape(k * p, -1)
+        return regressed(transition), O, transition.lacks_excitation()
+
+    equations, O, unexcited = either(open_loop, closed_loop)
+    # Only "cca" lets a ridge stand in for windows that are too few.
+    ridged = moments._replace(ridge=moments.ridge + layout.whitened * ridge * ~ssarx)
+    code = window_failure(ridged, channels, layout, ridge, states.active.sum())
+    y_unit = jnp.tile(channels.std[:p], k)[:, None]
+    fit = SubspaceFit(
+        model=assemble(equations, O, states.map, moments, channels, layout),
+        code=jnp.where(code == 0, first_failure({Status.WEAK_INPUT: unexcited}), code),
+        ssarx=ssarx,
+        observability=y_unit * O,
+        criterion=None,
+        horizon_criterion=None,
+        _coupling=states.pairs.coupling,
+        _past=jnp.tile(channels.scale, k)[:, None] * states.pairs.past,
+        _future=y_unit * states.pairs.future,
+    )
+    return seal(fit)
+
+
+def window_failure(
+    moments: Covariance, channels: Channels, layout: Layout, ridge: Array, order: Array | int
+) -> Array:
+    """The status of a fit to these windows."""
+    pivots = jnp.diag(moments.lower)
+    rank = jnp.sum((pivots > resolution(pivots) ** 0.6) & (moments.ridge == 0))
+    return first_failure(
+        {
+            Status.BAD_DATA: channels.unusable,
+            Status.NEGATIVE_RIDGE: ~(ridge >= 0),
+            Status.IMPRECISE: channels.imprecise,
+            Status.TOO_FEW_SAMPLES: moments.count <= jnp.maximum(rank, order) + 1,
+            Status.WEAK_INPUT: layout.inputs > 0 and _excites_too_little(moments.cov, layout),
+        }
+    )
+
+
+def _excites_too_little(cov: Array, layout: Layout) -> Bool[Array, ""]:
+    """Count the significant eigenvalues of each input's windows: a sine has two.
+
+    A band-limited input has tiny ones too, but they fade gradually. With a few sines they end
+    abruptly, and if that happens within one horizon, the future inputs explain the whole past.
+    """
+    k, p, m = layout
+    place = np.argsort(layout.columns).reshape(2 * k, p + m)[:, p:].T
+    own = jax.vmap(lambda i: lax.stop_gradient(cov)[i[:, None], i])(place)
+    values = jnp.linalg.eigvalsh(own)[:, ::-1]
+    faint = max(1e-8, 16 * epsilon(cov)) * values[:, :1]
+    abrupt = (values[:, 1 : k + 1] <= 1e-8 * values[:, :k]) & (values[:, :k] > 1e5 * faint)
+    return jnp.any(values[:, 2:3] <= faint) | abrupt.any()

@@ -1,0 +1,195 @@
+"""`sweep_subspace`: choose the whitening ridge by its multi-step error on held-out samples."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..core import checks
+from ..core.calls import replace, run
+from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ..core.doubling import radius
+from ..core.linalg import positive_or_one, safe_sqrt
+from ..core.record import Record, pack
+from ..core.result import Status, deliver, first_failure, seal
+from ..windows.covariance import window_covariance
+from ..windows.gram import Windows
+from ..windows.survey import survey
+from .dmd_sweep import each_ridge
+from .subspace import choose_settings, explain_windows
+from .subspace_model import Observed, Settings, by_method, find_states, realise
+from .subspace_result import SubspaceFit
+from .subspace_states import Halves
+from .subspace_validation import HeldOut, cut
+from .subspace_windows import enough_windows, measure
+
+_GRID = np.r_[0, np.logspace(-6, 1, 15)]
+_FOLDS = 5
+_AMPLE_SAMPLES = 10_000  # From here on, one held-out fifth ranks the ridges as well as five.
+
+
+class SubspaceSweep(SubspaceFit):
+    """The fit at the chosen `.ridge`, as a `SubspaceFit`, and one entry for each ridge tried.
+
+    Attributes:
+        ridges: The ridges.
+        error: The RMS error of forecasts 1 to `steps` ahead on held-out samples, over that of the
+            training mean, on standardised outputs. It is infinite where the fit failed.
+        radius: The spectral radius of the model that made those forecasts; of several, the largest.
+    """
+
+    ridge: Float[Array, ""]
+    ridges: Float[Array, " ridges"]
+    error: Float[Array, " ridges"]
+    radius: Float[Array, " ridges"]
+
+
+def sweep_subspace(
+    data: Any,
+    *,
+    order: int | None = None,
+    horizon: int | None = None,
+    ridges: Any = None,
+    valid: Any = None,
+    steps: int = 10,
+    method: str = "auto",
+    stable: bool | str = "auto",
+    feedthrough: bool | None = None,
+) -> SubspaceSweep:
+    """Fit a subspace model at many ridges, and return the one that forecasts held-out samples best.
+
+    The windows are summed once, or once a fold. Each ridge then costs `O((horizon channels)^3)`,
+    and with inputs in an open loop also the pass over the record that fits `B` and `D`.
+
+    Args:
+        data: A `Data`, or the outputs alone.
+        order: As in `fit_subspace`.
+        horizon: As in `fit_subspace`. It is also the history from which each forecast starts.
+        ridges: The ridges to try. By default: zero, and two a decade from 1e-6 to 10.
+        valid: Held-out data. By default, each fifth of `data` is held out in turn, or from 10,000
+            samples on just the last, and the chosen ridge is then fitted to all of it.
+        steps: How far ahead to forecast.
+        method: As in `fit_subspace`.
+        stable: As in `fit_subspace`.
+        feedthrough: As in `fit_subspace`.
+
+    Example:
+        >>> import jaxsysid as sid
+        >>> data = sid.datasets.sample(sid.datasets.random_system(4, 2), 2000)
+        >>> train, valid = data.split(0.8)
+        >>> sweep = sid.sweep_subspace(train, order=4, horizon=10, valid=valid)
+        >>> bool(sweep.ridge == sweep.ridges[sweep.error.argmin()] and sweep.error.min() < 1)
+        True
+    """
+    data = as_data(data)
+    ridges = _GRID if ridges is None else checks.penalty("ridges", ridges, ndim=1)
+    steps = checks.count("steps", steps)
+    valid = None if valid is None else _validation_data(valid, data)
+    record = pack(data, pad=False)
+    settings, choice = choose_settings(data, record, order, horizon, method, stable, feedthrough)
+    steps = _steps_that_fit(steps, data, valid, settings.layout.horizon)
+    held_out = None if valid is None else pack(valid, pad=False)
+    side = settings.layout.width
+    sweep = run(_sweep, record, held_out, ridges, side=side, settings=settings, steps=steps)
+    sweep = replace(sweep, criterion=choice.criterion, horizon_criterion=choice.aic)
+    return deliver(sweep, data, partial(_explain, data=data, settings=settings, steps=steps))
+
+
+def _validation_data(valid: Any, data: Data) -> Data:
+    valid = as_data(valid, "valid", like=data.labels)
+    if (valid.n_outputs, valid.n_inputs) != (data.n_outputs, data.n_inputs):
+        raise ValueError(
+            f"valid has {valid.n_outputs} outputs and {valid.n_inputs} inputs, but data has "
+            f"{data.n_outputs} and {data.n_inputs}. Give both the same channels."
+        )
+    refuse_infinities(valid)
+    refuse_empty_channels(valid)
+    return valid
+
+
+def _steps_that_fit(steps: int, data: Data, valid: Data | None, horizon: int) -> int:
+    """No more steps than the held-out samples can show."""
+    longest = max((data if valid is None else valid).lengths)
+    room = min(longest - horizon, steps if valid is not None else sum(data.lengths) // _FOLDS)
+    if room < 1:
+        raise ValueError(
+            f"There is too little to validate on: a forecast starts from horizon={horizon} samples "
+            f"and needs one more to predict, but the longest trial has {longest}. Pass a longer "
+            "valid, or a shorter horizon."
+        )
+    steps = min(steps, room)
+    side = (horizon + steps) * (data.n_outputs + data.n_inputs)
+    checks.limit_side(side, f"steps={steps:,}", "Validate on fewer steps.")
+    return steps
+
+
+def _explain(status: Status, data: Data, settings: Settings, steps: int) -> str | None:
+    horizon = settings.layout.horizon
+    message = explain_windows(status, data, horizon)
+    if status == Status.TOO_FEW_SAMPLES:
+        return (
+            f"Either no held-out stretch has {horizon + steps} samples without a gap, so pass a "
+            f"longer valid or fewer steps, or too little is left to fit: {message}"
+        )
+    return message
+
+
+def _sweep(
+    record: Record, valid: Record | None, ridges: Array, *, settings: Settings, steps: int
+) -> SubspaceSweep:
+    layout = k, p, _ = settings.layout
+    no_ridge = jnp.zeros((), ridges.dtype)
+    moments, channels, record = measure(record, 2 * k, layout.columns, no_ridge)
+    whole = Observed.of(moments, channels, record, settings)
+    fold = record.size // _FOLDS
+
+    def validate(training: Observed, held_out: HeldOut, settings: Settings) -> tuple[Array, ...]:
+        def attempt(ridge: Array) -> tuple[Array, Array]:
+            fit = realise(training, find_states(training, ridge, settings), ridge, settings)
+            model = jax.tree.map(lambda x: jnp.where(fit.ok, x, 0), fit.model)
+            squares = held_out.squares(model, channels, k)
+            usable = fit.ok & jnp.isfinite(squares)
+            return jnp.where(usable, squares, jnp.inf), jnp.where(fit.ok, radius(model.A), jnp.nan)
+
+        values = layout.width**2 + held_out.windows.size + (record.size if layout.inputs else 0)
+        return *each_ridge(attempt, ridges, values), held_out.reference(k, p), held_out.count
+
+    def validate_fold(start: Array | int, settings: Settings) -> tuple[Array, ...]:
+        rest = cut(record, start + fold, record.size - fold)
+        windows = Windows(rest, channels.mean, 2 * k)
+        moments = window_covariance(windows, channels, layout.columns, no_ridge)
+        halves = Halves.given_inputs(moments, layout)
+        held_out = Windows(cut(record, start - k, fold + k), channels.mean, k + steps)
+        training = whole._replace(moments=moments, record=rest, halves=halves)
+        return validate(training, HeldOut.of(held_out, channels), settings)
+
+    def errors(method: str) -> tuple[Array, ...]:
+        fixed = settings._replace(method=method)
+        if valid is not None:
+            scales = channels._replace(has_gaps=(own := survey(valid)).has_gaps)
+            windows = replace(enough_windows(valid, own, k + steps), shift=channels.mean)
+            return validate(whole, HeldOut.of(windows, scales), fixed)
+        if record.size >= max(_AMPLE_SAMPLES, 2 * _FOLDS * layout.width):
+            return validate_fold(record.size - fold, fixed)
+        starts = record.size - fold * jnp.arange(1, _FOLDS + 1, dtype=jnp.int32)
+        squares, radii, *totals = lax.map(partial(validate_fold, settings=fixed), starts)
+        return squares.sum(0), radii.max(0), *(total.sum() for total in totals)
+
+    squares, radii, reference, count = by_method(
+        whole, settings, partial(errors, "cca"), partial(errors, "ssarx")
+    )
+    usable = jnp.isfinite(squares)
+    error = safe_sqrt(jnp.where(usable, squares, 0) / positive_or_one(reference))
+    error = jnp.where(usable, error, jnp.inf)
+    ridge = ridges[jnp.argmin(error)]
+    fit = realise(whole, find_states(whole, ridge, settings), ridge, settings)
+    failures = {
+        Status.NEGATIVE_RIDGE: ~(ridges >= 0).all(),
+        Status.TOO_FEW_SAMPLES: (count == 0) | ~usable.any(),
+    }
+    fields = vars(fit) | {"code": jnp.where(fit.ok, first_failure(failures), fit.code)}
+    return seal(SubspaceSweep(**fields, ridge=ridge, ridges=ridges, error=error, radius=radii))
