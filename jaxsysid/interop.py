@@ -16,6 +16,7 @@ from .core import checks, printing
 from .core.calls import is_traced, replace
 from .core.labels import Labelled, Labels, Names, numbered, sampling_interval
 from .core.model import StateSpace, as_model
+from .inference.responses import innovation_names
 
 _NO_INPUT = "unused"
 
@@ -138,7 +139,7 @@ def to_control(model: Any, *, noise: bool = False) -> Any:
     if model.labels.outputs:
         names["outputs"] = _signal_names(model.output_names)
     if model.labels.inputs or noise:
-        innovations = tuple(f"innovation of {name}" for name in model.output_names) if noise else ()
+        innovations = innovation_names(model) if noise else ()
         names["inputs"] = _signal_names(model.input_names + innovations)
     if not B.size:
         B, D, names["inputs"] = np.zeros((len(A), 1)), np.zeros((len(C), 1)), [_NO_INPUT]

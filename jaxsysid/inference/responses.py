@@ -1,7 +1,9 @@
 """A model's response to a pulse, to a step and to sinusoids."""
 
+import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -9,6 +11,7 @@ from jaxtyping import Array, Complex, Float
 
 from ..core import checks
 from ..core.calls import is_traced, run
+from ..core.labels import Labelled, Labels
 from ..core.model import StateSpace, as_model, unlabelled
 from ..core.noise import predictor_gain
 from ..core.printing import Printable
@@ -17,11 +20,22 @@ from ..core.recursion import observability
 _BATCH_VALUES = 2**20
 
 
-class FrequencyResponse(Printable):
+class FrequencyResponse(Printable, Labelled):
     """The complex gain `.response` from each input to each output, at each of `.frequencies`."""
 
     frequencies: Float[Array, " frequencies"]  # In cycles for each unit of `dt`.
     response: Complex[Array, "frequencies outputs inputs"]
+    labels: Labels = eqx.field(static=True, default=Labels(), kw_only=True)
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of output channels."""
+        return self.response.shape[-2]
+
+    @property
+    def n_inputs(self) -> int:
+        """The number of inputs, or of the innovations that stand for them."""
+        return self.response.shape[-1]
 
     @property
     def magnitude(self) -> Float[Array, "frequencies outputs inputs"]:
@@ -87,7 +101,14 @@ def frequency_response(
     frequencies = as_frequencies(model, frequencies)
     noise = _driven_by_noise(model, noise, len(frequencies), "frequencies")
     response = run(frequency_gains, unlabelled(model), frequencies * model.dt, noise=noise)
-    return FrequencyResponse(frequencies, response)
+    inputs = innovation_names(model) if noise else model.labels.inputs
+    labels = dataclasses.replace(model.labels, inputs=inputs)
+    return FrequencyResponse(frequencies, response, labels=labels)
+
+
+def innovation_names(model: StateSpace) -> tuple[str, ...]:
+    """What the innovations are called where they stand for inputs."""
+    return tuple(f"innovation of {name}" for name in model.output_names)
 
 
 def as_frequencies(model: StateSpace, frequencies: Any) -> Any:
