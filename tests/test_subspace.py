@@ -7,7 +7,7 @@ from scipy import signal
 from scipy.linalg import block_diag, solve_discrete_are
 
 import jaxsysid as sid
-from jaxsysid.datasets import random_system, sample
+from jaxsysid.datasets import oscillators, random_system, sample
 
 from . import reference
 
@@ -55,6 +55,16 @@ def test_poles_impulse_response_and_autocovariance_converge(plant):
     short, long = (np.mean([errors(n, seed) for seed in range(3)], 0) for n in (2000, 200_000))
     assert np.all(long < short / 4)
     assert np.all(long < 0.02)
+
+
+@pytest.mark.parametrize("ridge", [0, 0.1])
+def test_a_plant_that_outlasts_the_horizon_gets_its_own_autocovariance_and_bands(ridge):
+    plant = oscillators([0.05, 0.14], damping=0.005, outputs=2, noise=0.5)
+    model = fit(sample(plant, 200_000), ridge=ridge).model
+    ours, true = reference.autocovariance(model), reference.autocovariance(plant)
+    assert np.linalg.norm(ours - true) < 0.1 * np.linalg.norm(true)
+    history = np.zeros((2000, 2))
+    assert_allclose(*(sid.forecast(m, history, 20).std for m in (model, plant)), rtol=0.03)
 
 
 @pytest.mark.parametrize("gaps", [0, 0.2])
@@ -113,6 +123,16 @@ def test_noise_free_data_gives_the_exact_plant_even_at_too_high_an_order(rng, or
     )
     history, future = data.split(0.99)
     assert_allclose(sid.forecast(model, history, 20, u=future.u).mean, future.y, atol=1e-6)
+
+
+@pytest.mark.parametrize("noise", [1e-13, 1e-10, 1e-8, 1e-7, 1e-5])
+def test_spare_states_cost_no_more_than_the_noise(rng, noise):
+    u = rng.standard_normal((2000, 2)) + 3
+    y = sid.simulate(DRIVEN, u) + 7
+    history, future = sid.Data(y + noise * rng.standard_normal(y.shape), u).split(0.99)
+    ahead = sid.forecast(fit(history, order=7).model, history, 20, u=future.u)
+    assert np.abs(ahead.mean - y[-20:]).max() < 10 * noise + 1e-10
+    assert ahead.std.max() < 10 * noise + 1e-10
 
 
 def test_each_trial_and_each_gap_in_the_inputs_starts_afresh(rng):

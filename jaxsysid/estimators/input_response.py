@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ..core.bridge import bridge
 from ..core.calls import replace
@@ -47,7 +47,7 @@ def fit_response(
     record: Record,
     channels: Channels,
     run_length: Int[Array, ""],
-    feedthrough: bool,
+    feedthrough: Bool[Array, ""] | bool,
 ) -> Response:
     """Fit with equal weights, then again weighted by the inverse covariance of the errors."""
     size = min(_PIECE, record.longest)
@@ -146,7 +146,7 @@ def _solve(
     grams: Float[Array, "pieces features features"],
     mixing: Float[Array, "basis outputs n"],
     weight: Float[Array, "outputs outputs"],
-    feedthrough: bool,
+    feedthrough: Bool[Array, ""] | bool,
 ) -> tuple[Array, Array, Array]:
     """`B`, `D` and the sum of squared errors, with each piece's first state eliminated."""
     r, p, n = mixing.shape

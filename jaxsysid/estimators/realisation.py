@@ -132,12 +132,14 @@ def assemble(
     moments: Covariance,
     channels: Channels,
     layout: Layout,
+    noise: Float[Array, "n+outputs n+outputs"] | None = None,
 ) -> StateSpace:
-    """Add the noise model and the offsets, and return to the units of the data."""
+    """Add the offsets and the noise, by default that of the residuals, in the data's units."""
     _, B, C, D, *_ = equations
     k, p, m = layout
     n = len(equations.A)
-    noise = covariance_of(residual_map(equations, state_map, layout), moments)
+    if noise is None:
+        noise = covariance_of(residual_map(equations, state_map, layout), moments)
     A, y_offset, u_offset = _equilibrium(equations)
     P0 = None
     if m:

@@ -67,7 +67,7 @@ class Transition(NamedTuple):
 
     @staticmethod
     def of(
-        moments: Covariance, layout: Layout, state_map: Array, feedthrough: bool
+        moments: Covariance, layout: Layout, state_map: Array, feedthrough: Array | bool
     ) -> "Transition":
         """Also regresses `y[t]` on `x[t]`, and with a feedthrough on `u[t]`."""
         k, p, _ = layout

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from ..core import checks
 from ..core.calls import is_traced, replace, run
-from ..core.data import Data, as_data
+from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
 from ..core.record import Record, pack
 from ..core.result import Status, deliver
 from .realisation import Layout
@@ -87,7 +87,7 @@ def choose_settings(
     data: Data, record: Record, order: Any, horizon: Any, *options: Any
 ) -> tuple[Settings, Choice]:
     """`subspace_settings`, after choosing an order or a horizon that is None."""
-    if (order is None or horizon is None) and any(map(is_traced, jax.tree.leaves(data))):
+    if (order is None or horizon is None) and any(map(is_traced, jax.tree.leaves(record))):
         raise ValueError(
             "order=None and horizon=None choose the shape of the model from the values of the "
             "data, which jit, vmap and grad hide. Pass both as Python ints; fit_subspace(data) on "
@@ -101,6 +101,15 @@ def choose_settings(
     if order is not None:
         return settings, Choice(least_order, None, aic)
     order, criterion = choose_order(record, settings)
+    if np.isinf(criterion).all():
+        refuse_infinities(data)
+        refuse_empty_channels(data)
+        raise ValueError(
+            f"y has too few samples to choose an order at horizon={horizon}: its "
+            f"{sum(data.lengths)} samples, less any gaps, give no more windows than a window has "
+            f"values ({settings.layout.width}), so every correlation is 1. Pass more data, or an "
+            f"order and a ridge. {_shorter_or_transposed(data)}"
+        )
     return settings._replace(rank=max(order, 1)), Choice(order, criterion, aic)
 
 

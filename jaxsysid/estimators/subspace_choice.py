@@ -26,7 +26,7 @@ _MOST_LAGS = 32
 
 
 def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
-    """About twice the order of the best ARX fit, as far as the record allows, and each one's AIC."""
+    """About twice the order of the best ARX fit, if the record allows, and each one's AIC."""
     p, channels = data.n_outputs, data.n_outputs + data.n_inputs
     windows = np.maximum(np.array(data.lengths) - 2 * _HORIZONS[:, None] + 1, 0).sum(1)
     columns = 2 * _HORIZONS * channels
@@ -80,7 +80,7 @@ def _order_criterion(record: Record, *, settings: Settings) -> Float[Array, " ra
     """The information about the future that each order leaves unused, plus a price per state.
 
     The price is that of a state's parameters, as in the BIC, plus a margin over the largest
-    correlation that windows of this size show by chance.
+    correlation that windows of this size show by chance. It is infinite if chance alone gives 1.
     """
     k, p, m = settings.layout
     no_ridge = jnp.zeros((), record.y.dtype)
@@ -94,4 +94,4 @@ def _order_criterion(record: Record, *, settings: Settings) -> Float[Array, " ra
     chance = -jnp.log1p(-((jnp.sqrt(future * (1 - past)) + jnp.sqrt(past * (1 - future))) ** 2))
     price = 1.3 * chance + (p + m / 2) * jnp.log(count) / count
     unused = jnp.pad(lax.cumsum(information, reverse=True), (0, 1))
-    return unused + price * jnp.arange(settings.rank + 1)
+    return jnp.where(future + past < 1, unused + price * jnp.arange(settings.rank + 1), jnp.inf)

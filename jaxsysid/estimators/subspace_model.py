@@ -1,7 +1,7 @@
 """From the covariance of windows to a subspace fit. A record helps, but is not needed."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -21,6 +21,7 @@ from .cca import canonical
 from .feedback import shows_feedback
 from .growth import stabilise
 from .input_response import fit_response
+from .long_memory import steady_noise
 from .realisation import Equations, Layout, assemble, centred, shift_invariance
 from .ssarx import Transition, ssarx_states
 from .subspace_result import SubspaceFit
@@ -65,9 +66,13 @@ def by_method(
     """The result of whichever method the settings name, or else the data asks for."""
     if settings.method != "auto":
         return cca() if settings.method == "cca" else ssarx()
-    closed, usual = jnp.asarray(observed.feedback), cca()
-    pick = partial(jnp.where, closed)
-    return rarely("feedback", closed, lambda: jax.tree.map(pick, ssarx(), usual), lambda: usual)
+    return _either("feedback", jnp.asarray(observed.feedback), ssarx, cca())
+
+
+def _either(route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: T) -> T:
+    """`rarely`, for a `rare` that is wrong for the members of a batch that do not need it."""
+    pick = partial(jnp.where, needed)
+    return rarely(route, needed, lambda: jax.tree.map(pick, rare(), usual), lambda: usual)
 
 
 def find_states(observed: Observed, ridge: Float[Array, ""], settings: Settings) -> States:
@@ -87,53 +92,20 @@ def find_states(observed: Observed, ridge: Float[Array, ""], settings: Settings)
 
 def realise(observed: Observed, states: States, ridge: Array, settings: Settings) -> SubspaceFit:
     """The model that has these states."""
-    moments, channels, record, feedback, _ = observed
+    moments, channels = observed.moments, observed.channels
     layout = k, p, m = settings.layout
-    either = partial(by_method, observed, settings)
-    ssarx = jnp.asarray(feedback) | (settings.method == "ssarx")
-    step = partial(Transition.of, moments, layout, states.map)
-    closed_step = partial(step, bool(settings.feedthrough))
+    ssarx = _is_ssarx(observed, settings)
+    equations, O, unexcited = _equations(observed, states, settings)
+    noise = None
+    if not m and settings.method == "cca":
+        noise = steady_noise(equations, states, moments, ridge, layout)
 
-    def regressed_dynamics() -> tuple[Array, Array]:
-        transition = closed_step()
-        return transition.state_matrix(), transition.C
-
-    raw, C = either(lambda: (shift_invariance(states.O, p), states.O[:p]), regressed_dynamics)
-
-    def rejected(mirrored: Array) -> Array | bool:
-        # A loop keeps its record from growing, so there the windows must speak for the poles.
-        if record is not None and feedback is False:
-            return False
-        significant = closed_step().rejects(mirrored, raw, moments.count, k)
-        return significant if record is None else significant & feedback
-
-    A, run_length = stabilise(raw, C, record, channels, settings.stable, rejected)
-
-    def regressed(transition: Transition) -> Equations:
-        return centred(A, transition.input_matrix(A), C, transition.D, states.map, moments, layout)
-
-    def open_loop() -> tuple[Equations, Array, Array]:
-        direct = settings.feedthrough is not False
-        if not m:
-            equations = centred(A, A[:, :0], C, C[:, :0], states.map, moments, layout)
-        elif record is None:
-            equations = regressed(step(direct))
-        else:
-            B, D, _ = fit_response(A, C, record, channels, run_length, direct)
-            equations = Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m])
-        return equations, states.O, jnp.array(False)
-
-    def closed_loop() -> tuple[Equations, Array, Array]:
-        transition, O = closed_step(), observability(A, C, k).reshape(k * p, -1)
-        return regressed(transition), O, transition.lacks_excitation()
-
-    equations, O, unexcited = either(open_loop, closed_loop)
     # Only "cca" lets a ridge stand in for windows that are too few.
     ridged = moments._replace(ridge=moments.ridge + layout.whitened * ridge * ~ssarx)
     code = window_failure(ridged, channels, layout, ridge, states.active.sum())
     y_unit = jnp.tile(channels.std[:p], k)[:, None]
     fit = SubspaceFit(
-        model=assemble(equations, O, states.map, moments, channels, layout),
+        model=assemble(equations, O, states.map, moments, channels, layout, noise),
         code=jnp.where(code == 0, first_failure({Status.WEAK_INPUT: unexcited}), code),
         ssarx=ssarx,
         observability=y_unit * O,
@@ -144,6 +116,60 @@ def realise(observed: Observed, states: States, ridge: Array, settings: Settings
         _future=y_unit * states.pairs.future,
     )
     return seal(fit)
+
+
+def _is_ssarx(observed: Observed, settings: Settings) -> Bool[Array, ""]:
+    return jnp.asarray(observed.feedback) | (settings.method == "ssarx")
+
+
+def _equations(
+    observed: Observed, states: States, settings: Settings
+) -> tuple[Equations, Float[Array, "future n"], Bool[Array, ""]]:
+    """The equations, their observability matrix, and whether an input is nothing but feedback."""
+    moments, channels, record, feedback, _ = observed
+    layout = k, p, m = settings.layout
+    either = partial(by_method, observed, settings)
+    fits_D: Array | bool | None = settings.feedthrough
+    if fits_D is None:
+        fits_D = ~_is_ssarx(observed, settings)
+    step = partial(Transition.of, moments, layout, states.map, fits_D)
+
+    def regressed_dynamics() -> tuple[Array, Array]:
+        transition = step()
+        return transition.state_matrix(), transition.C
+
+    raw, C = either(lambda: (shift_invariance(states.O, p), states.O[:p]), regressed_dynamics)
+
+    def rejected(mirrored: Array) -> Array | bool:
+        # A loop keeps its record from growing, so there the windows must speak for the poles.
+        if record is not None and feedback is False:
+            return False
+        significant = step().rejects(mirrored, raw, moments.count, k)
+        return significant if record is None else significant & feedback
+
+    A, run_length = stabilise(raw, C, record, channels, settings.stable, rejected)
+
+    def regressed(transition: Transition) -> Equations:
+        return centred(A, transition.input_matrix(A), C, transition.D, states.map, moments, layout)
+
+    @cache
+    def simulated() -> Equations:
+        if not m:
+            return centred(A, A[:, :0], C, C[:, :0], states.map, moments, layout)
+        if record is None:
+            return regressed(step())
+        B, D, _ = fit_response(A, C, record, channels, run_length, fits_D)
+        return Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m])
+
+    def closed_loop() -> tuple[Equations, Array, Array]:
+        transition = step()
+        consistent = regressed(transition)
+        # Once the poles have been moved far, the states no longer obey the model.
+        bent = transition.rejects(A, raw, moments.count, k)
+        equations = _either("unstable", bent, simulated, consistent)
+        return equations, observability(A, C, k).reshape(k * p, -1), transition.lacks_excitation()
+
+    return either(lambda: (simulated(), states.O, jnp.array(False)), closed_loop)
 
 
 def window_failure(

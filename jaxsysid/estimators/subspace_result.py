@@ -59,6 +59,13 @@ class SubspaceFit(Result):
         p, m = self.model.n_outputs, self.model.n_inputs
         return run(_predictor, self._coupling, self._past, self._future, outputs=p, inputs=m)
 
+    def _facts(self) -> dict[str, Any]:
+        facts = {name: fact for name, fact in super()._facts().items() if fact is not None}
+        if is_traced(self.ssarx) or self.ssarx.ndim:
+            return facts
+        del facts["ssarx"]
+        return facts | {"method": self.method, "horizon": self.horizon}
+
 
 def _predictor(coupling: Array, past: Array, future: Array, *, outputs: int, inputs: int) -> Array:
     place = np.arange(past.shape[-1]).reshape(-1, outputs + inputs)[::-1]

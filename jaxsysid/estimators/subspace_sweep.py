@@ -94,7 +94,16 @@ def sweep_subspace(
     steps = _steps_that_fit(steps, data, valid, settings.layout.horizon)
     held_out = None if valid is None else pack(valid, pad=False)
     side = settings.layout.width
-    sweep = run(_sweep, record, held_out, ridges, side=side, settings=settings, steps=steps)
+    sweep = run(
+        _sweep,
+        record,
+        held_out,
+        ridges,
+        side=side,
+        gaps_in=(data, valid),
+        settings=settings,
+        steps=steps,
+    )
     sweep = replace(sweep, criterion=choice.criterion, horizon_criterion=choice.aic)
     return deliver(sweep, data, partial(_explain, data=data, settings=settings, steps=steps))
 
@@ -148,6 +157,9 @@ def _sweep(
     fold = record.size // _FOLDS
 
     def validate(training: Observed, held_out: HeldOut, settings: Settings) -> tuple[Array, ...]:
+        if settings.method == "cca":  # Spares the program the checks that only a loop needs.
+            training = training._replace(feedback=False)
+
         def attempt(ridge: Array) -> tuple[Array, Array]:
             fit = realise(training, find_states(training, ridge, settings), ridge, settings)
             model = jax.tree.map(lambda x: jnp.where(fit.ok, x, 0), fit.model)
