@@ -5,6 +5,8 @@ model itself never changes basis, so what is not free stays as it was, to the la
 of them gives valid covariances, and a stable model if the start was stable.
 """
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -55,6 +57,13 @@ class Units(eqx.Module):
         return self.y[:, None] * change if self.y.ndim == 1 else self.y @ change
 
 
+class Point(NamedTuple):
+    """What some parameters stand for."""
+
+    model: StateSpace
+    excess: Float[Array, ""]  # How far past the knee the radius of A was, before it was shrunk.
+
+
 class Coordinates(eqx.Module):
     """A map from `Parameters` to models, which takes zeros to the start."""
 
@@ -75,8 +84,8 @@ class Coordinates(eqx.Module):
             shapes["R"] = (p,)
         return {name: jnp.zeros(shapes[name], self.knee.dtype) for name in moving}
 
-    def model(self, parameters: Parameters) -> StateSpace:
-        """The model that these parameters stand for."""
+    def point(self, parameters: Parameters) -> Point:
+        """The model of these parameters."""
         units, per_u = self.units, 1 / positive_or_one(self.units.u)
         changes = dict(
             A=lambda X: units.x @ X @ units.per_x,
@@ -91,14 +100,15 @@ class Coordinates(eqx.Module):
             for name, change in changes.items()
             if name in parameters
         }
+        excess = jnp.zeros_like(self.knee)
         if "A" in fields:
-            fields["A"] = _held_stable(fields["A"], self.knee)
+            fields["A"], excess = _held_stable(fields["A"], self.knee)
         model = replace(self.start, **fields)
         if "K" in self.noise:
             K = self.noise["K"] + units.x @ parameters["S"] / positive_or_one(units.y_std)
-            V = _covariance(self.noise["R"], parameters["R"])
-            return in_innovation_form(model, Predictor(K, V))
-        return replace(model, **self._noise(parameters)) if self.noise else model
+            V = _covariance(self.noise["R"], parameters.get("R", self.zeros()["R"]))
+            return Point(in_innovation_form(model, Predictor(K, V)), excess)
+        return Point(replace(model, **self._noise(parameters)) if self.noise else model, excess)
 
     def _noise(self, parameters: Parameters) -> dict[str, Array]:
         factors, R, S = self.noise, self.start.R, self.start.S
@@ -158,13 +168,14 @@ def _whiten_singular(factor: Array, x: Array) -> Array:
     return whiten(factor + jnp.diag(jnp.diag(factor) == 0), x)
 
 
-def _held_stable(A: Square, knee: Float[Array, ""]) -> Square:
+def _held_stable(A: Square, knee: Float[Array, ""]) -> tuple[Square, Float[Array, ""]]:
     """Past the knee, shrink `A` so that its radius bends smoothly towards a ceiling under 1."""
     rho = _radius(A)
     beyond = rho > knee
     rho, knee = jnp.where(beyond, rho, 2), jnp.where(beyond, knee, 1)
     room, excess = jnp.maximum(1 - 2 * radius_tolerance(A) - knee, 0), rho - knee
-    return A * jnp.where(beyond, (knee + room * excess / (room + excess)) / rho, 1)
+    shrinkage = (knee + room * excess / (room + excess)) / rho
+    return A * jnp.where(beyond, shrinkage, 1), jnp.where(beyond, excess, 0)
 
 
 @jax.custom_jvp

@@ -13,20 +13,21 @@ from ..core.calls import replace
 from ..core.doubling import finite_gramian, radius
 from ..core.linalg import cholesky, epsilon, identity, positive_or_one, whiten
 from ..core.model import StateSpace
-from ..core.recursion import linear_recursion
 from ..core.routes import without_routes
 from ..inference.likelihood import likelihood
 from ..inference.score import forecast_error
 from ..inference.start import samples_to_set_state
 from ..inference.steps import Filter
 from ..inference.trials import Trial, deviations, each_trial
-from .coordinates import Coordinates, Parameters
+from .coordinates import Coordinates, Parameters, Point
 from .curvature import Signals, gauss_newton
 from .objective import Curved
+from .restraint import ringing
 from .trajectory import (
     Predictor,
     Stacked,
     Trajectory,
+    forced_states,
     predicted,
     second_moment,
     seen,
@@ -49,8 +50,8 @@ class ModelLoss(Curved):
         """The loss, and whatever `curvature` can reuse."""
 
     @abc.abstractmethod
-    def curvature(self, model: StateSpace, tangents: StateSpace, reused: Any) -> Array:
-        """Gauss-Newton's or Fisher's matrix, given the model's derivative by each parameter."""
+    def curvature(self, point: Point, tangents: Point, reused: Any) -> Float[Array, "size size"]:
+        """Gauss-Newton's or Fisher's matrix, given the point's derivative by each parameter."""
 
     @abc.abstractmethod
     def of_measure(self, measure: Array) -> Scalar:
@@ -58,20 +59,26 @@ class ModelLoss(Curved):
 
     def loss(self, parameters: Parameters) -> Scalar:
         with without_routes(*self.ruled_out):
-            return self.measure(self.coordinates.model(parameters))[0]
+            return self._at(self.coordinates.point(parameters))[0]
 
-    def linearise(self, parameters: Parameters) -> tuple[StateSpace, StateSpace]:
-        """The model, and its derivatives by the parameters along a first axis."""
+    def _at(self, point: Point) -> tuple[Scalar, Any]:
+        loss, reused = self.measure(point.model)
+        # Far past the knee the radius hardly responds, so a pole would be stuck there for good.
+        return loss + point.excess**2 / 2, reused
+
+    def linearise(self, parameters: Parameters) -> tuple[Point, Point]:
+        """The point, and its derivatives by the parameters along a first axis."""
         flat, unravel = ravel_pytree(parameters)
-        model, push = jax.linearize(lambda x: self.coordinates.model(unravel(x)), flat)
-        return model, jax.vmap(push)(identity(flat))
+        point, push = jax.linearize(lambda x: self.coordinates.point(unravel(x)), flat)
+        return point, jax.vmap(push)(identity(flat))
 
     def quadratic(self, parameters: Parameters) -> tuple[Array, Array, Array]:
         with without_routes(*self.ruled_out):
-            model, tangents = self.linearise(parameters)
-            (loss, reused), slope = jax.value_and_grad(self.measure, has_aux=True)(model)
-            terms = jax.tree.map(lambda t, g: jnp.tensordot(t, g, g.ndim), tangents, slope)
-            return loss, sum(jax.tree.leaves(terms)), self.curvature(model, tangents, reused)
+            point, tangents = self.linearise(parameters)
+            (loss, reused), slope = jax.value_and_grad(self._at, has_aux=True)(point)
+            curvature = self.curvature(point, tangents, reused)
+        gradient = jax.vmap(lambda x: ravel_pytree(x)[0])(tangents) @ ravel_pytree(slope)[0]
+        return loss, gradient, curvature + jnp.outer(tangents.excess, tangents.excess)
 
     def centred(self, model: StateSpace) -> list[Trial]:
         """The stacks, less the model's offsets."""
@@ -85,28 +92,25 @@ class ModelLoss(Curved):
         return replace(model, P0=_operating_covariance(model, self.centred(model)))
 
     def _of_predictor(
-        self, model: StateSpace, tangents: StateSpace, counted: list[Array]
+        self, point: Point, tangents: Point, counted: list[Array]
     ) -> tuple[Predictor, Predictor, list[Signals]]:
         """The predictor, its derivatives, and the signals along it."""
-        predictor, push = jax.linearize(Predictor.of, model)
+        predictor, push = jax.linearize(Predictor.of, point.model)
         signals = []
-        for trials, mask in zip(self.centred(model), counted, strict=True):
-            x, innovation = predicted(model, predictor, trials)
+        for trials, mask in zip(self.centred(point.model), counted, strict=True):
+            x, innovation = predicted(point.model, predictor, trials)
             signals.append(Signals(x, trials.u, innovation, mask))
-        return predictor, jax.vmap(push)(tangents), signals
+        return predictor, jax.vmap(push)(tangents.model), signals
 
 
 def _operating_covariance(model: StateSpace, stacks: list[Trial]) -> Float[Array, "n n"] | None:
-    """`P0`: what these inputs and the noise drive. Without inputs, the default start is just that."""
+    """`P0`: what these inputs and the noise drive. Without inputs, that is the default start."""
     if not model.n_inputs and model.P0 is None:
         return None
     A = model.A / jnp.maximum(radius(jax.lax.stop_gradient(model.A), 24), 1)
-    # End to end, short trials also reach the states that take long to build up.
-    drives = [(trials.u @ model.B.T).reshape(-1, model.order) for trials in stacks]
-    states = [linear_recursion(A, drive, jnp.zeros_like(A[0]))[None, 1:] for drive in drives]
-    forced = second_moment(states, [trials.is_real.reshape(1, -1, 1) for trials in stacks])
-    samples = sum(trials.length.sum() for trials in stacks)
-    return forced + finite_gramian(A, model.Q, samples, sum(map(len, drives)))[0]
+    real = [trials.is_real[..., None] for trials in stacks]
+    forced = second_moment(forced_states(A, model.B, stacks), real)
+    return forced + finite_gramian(A, model.Q, total(real)[0], sum(x.size for x in real))[0]
 
 
 class Likelihood(ModelLoss):
@@ -123,13 +127,13 @@ class Likelihood(ModelLoss):
     def of_measure(self, measure: Array) -> Scalar:
         return -measure / self.values
 
-    def curvature(
-        self, model: StateSpace, tangents: StateSpace, reused: None, density: int = 25
-    ) -> Array:
+    def curvature(self, point: Point, tangents: Point, reused: None, density: int = 25) -> Array:
         counted = [seen(trials) for trials in self.stacks]
-        (K, V), (dK, dV), signals = self._of_predictor(model, tangents, counted)
+        (K, V), (dK, dV), signals = self._of_predictor(point, tangents, counted)
         whitener = whiten(cholesky(V), identity(V))
-        means = gauss_newton(model, K, (tangents, dK), signals, whitener, density=density)
+        means = gauss_newton(
+            point.model, K, (tangents.model, dK), signals, whitener, density=density
+        )
         spreads = (whitener @ dV @ whitener.T).reshape(len(dV), -1)
         return means / self.values + spreads @ spreads.T / (2 * len(V))
 
@@ -148,7 +152,7 @@ class RelativeError(ModelLoss):
         mean = jnp.where(varies, ratios, 0).sum() / jnp.maximum(varies.sum(), 1)
         return jnp.log(jnp.maximum(mean, epsilon(mean)))
 
-    def _judge(self, errors: list[Array]) -> tuple[Scalar, Float[Array, "outputs outputs"]]:
+    def judge(self, errors: list[Array]) -> tuple[Scalar, Float[Array, "outputs outputs"]]:
         """The loss, and the scales on which it is half a sum of squared errors to first order."""
         kept = [jnp.where(mask, e, 0) for e, mask in zip(errors, self.counted, strict=True)]
         squares = self.weights * total([e**2 for e in kept])
@@ -165,7 +169,9 @@ def relative_weights(stacks: list[Trial], counted: list[Array], varies: Array) -
 
 
 class SimulationError(RelativeError):
-    """Of the simulation from the best first states."""
+    """Of the simulation from the best first states, plus `prior` times the model's `ringing`."""
+
+    prior: Scalar
 
     def runs(self, model: StateSpace) -> list[Trajectory]:
         """The simulation of each stack."""
@@ -174,15 +180,18 @@ class SimulationError(RelativeError):
 
     def measure(self, model: StateSpace) -> tuple[Scalar, tuple]:
         runs, stacks = self.runs(model), self.centred(model)
-        loss, whitener = self._judge([run.error for run in runs])
+        loss, whitener = self.judge([run.error for run in runs])
+        y_scale, longest = jnp.sqrt(self.weights * total(self.counted)), stacks[0].y.shape[1]
+        loss += self.prior * ringing(model, y_scale, self.coordinates.units.u, longest)
         signals = [
             Signals(run.x, trials.u, run.x[..., :0], mask)
             for run, trials, mask in zip(runs, stacks, self.counted, strict=True)
         ]
         return loss, (signals, whitener)
 
-    def curvature(self, model: StateSpace, tangents: StateSpace, reused: tuple) -> Array:
-        return gauss_newton(model, model.A[:, :0], (tangents, tangents.A[..., :0]), *reused)
+    def curvature(self, point: Point, tangents: Point, reused: tuple) -> Array:
+        model, slopes = point.model, tangents.model
+        return gauss_newton(model, model.A[:, :0], (slopes, slopes.A[..., :0]), *reused)
 
 
 class ForecastError(RelativeError):
@@ -193,15 +202,15 @@ class ForecastError(RelativeError):
     def measure(self, model: StateSpace) -> tuple[Scalar, Array]:
         filter = Filter.of(self.with_start(model))
         stacks = self.centred(model)
-        return self._judge(
+        return self.judge(
             [each_trial(lambda trial: forecast_error(filter, trial, self.steps), s) for s in stacks]
         )
 
-    def curvature(self, model: StateSpace, tangents: StateSpace, whitener: Array) -> Array:
+    def curvature(self, point: Point, tangents: Point, whitener: Array) -> Array:
         lead = self.steps - 1
         origins = [jnp.pad(mask[:, lead:], ((0, 0), (0, lead), (0, 0))) for mask in self.counted]
-        (K, _), (dK, _), signals = self._of_predictor(model, tangents, origins)
-        return gauss_newton(model, K, (tangents, dK), signals, whitener, self.steps)
+        (K, _), (dK, _), signals = self._of_predictor(point, tangents, origins)
+        return gauss_newton(point.model, K, (tangents.model, dK), signals, whitener, self.steps)
 
 
 def scored(model: StateSpace, trials: Trial, steps: int | None) -> Stacked:

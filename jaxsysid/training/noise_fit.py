@@ -11,10 +11,9 @@ from jaxtyping import Array, Bool, Float
 
 from ..core.linalg import cholesky, epsilon, identity, positive_or_one, whiten
 from ..core.model import StateSpace
-from .coordinates import Parameters
 from .losses import SimulationError
 from .objective import Curved
-from .trajectory import Predictor, in_innovation_form, second_moment
+from .trajectory import Predictor, Trajectory, in_innovation_form, second_moment
 
 _JACOBIAN_VALUES = 2**23
 _MOST_SAMPLES = 2048  # These set the gain. All of them set the covariance.
@@ -67,10 +66,8 @@ class Whitening(Curved):
         return loss, (e @ whitener.T).ravel() @ jacobian, jacobian.T @ jacobian
 
 
-def whitening(loss: SimulationError, parameters: Parameters) -> tuple[Whitening, Array]:
-    """The problem that the simulation of these parameters poses, and its start."""
-    model = loss.coordinates.model(parameters)
-    runs = loss.runs(model)
+def whitening(loss: SimulationError, model: StateSpace, runs: list[Trajectory]) -> Whitening:
+    """The problem that these simulations of the model pose."""
     settled = [
         mask
         & (jnp.arange(t.y.shape[1]) >= jnp.minimum(t.length // 4, _SETTLING)[:, None])[..., None]
@@ -82,11 +79,11 @@ def whitening(loss: SimulationError, parameters: Parameters) -> tuple[Whitening,
     )
     y_unit = jnp.sqrt(positive_or_one(jnp.diag(second_moment([errors[None]], [seen[None]]))))
     x_unit = loss.coordinates.units.x * jnp.mean(y_unit * jnp.sqrt(loss.weights * seen.sum(0)))
-    return Whitening(model, x_unit, y_unit, errors, seen, counted), jnp.zeros_like(model.S)
+    return Whitening(model, x_unit, y_unit, errors, seen, counted)
 
 
-def with_noise(problem: Whitening, gain: Array) -> StateSpace:
+def with_noise(loss: SimulationError, problem: Whitening, gain: Array) -> StateSpace:
     """The model in innovation form."""
     e = problem.innovations(gain, jnp.arange(len(problem.errors))) * problem.y_unit
     V, K = second_moment([e[None]], [problem.counted[None]]), problem.gain(gain)
-    return in_innovation_form(problem.model, Predictor(K, V))
+    return loss.with_start(in_innovation_form(problem.model, Predictor(K, V)))

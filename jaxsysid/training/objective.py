@@ -7,6 +7,8 @@ import jax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
+MOST_CURVED = 1200  # Past this side of the curvature, a step takes seconds.
+
 
 class Objective(eqx.Module):
     """A loss, with its data as fields: new data of the same shape then reuses the compiled loop.

@@ -84,7 +84,9 @@ class LevenbergMarquardt:
         damping *= jnp.where(accepted, jnp.maximum(1 - (2 * kept - 1) ** 3, 1 / 4), 6)
         damping = jnp.maximum(damping, 4 * len(x) * epsilon(x))
         scale = jnp.diag(curvature)
-        scale = positive_or_one(scale + epsilon(x) ** 0.5 * scale.mean())
+        # The gradient's term bounds the step where the curvature is about zero.
+        scale += epsilon(x) ** 0.5 * scale.mean() + jnp.abs(base.gradient) / (1 + jnp.abs(base.x))
+        scale = positive_or_one(scale)
         lower = cholesky(curvature + jnp.diag(damping * scale))
         change = -cho_solve((lower, True), base.gradient)
         promised = change @ (damping * scale * change - base.gradient) / 2

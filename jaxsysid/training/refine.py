@@ -51,8 +51,8 @@ def refine(
     Example:
         >>> import jaxsysid as sid
         >>> data = sid.datasets.sample(sid.StateSpace(A=0.8, B=1, C=1, R=1e-4), 300)
-        >>> fit = sid.refine(sid.StateSpace(A=0.1, B=1, C=1), data, objective="simulation", free="A")
-        >>> fit.model.A.round(2)
+        >>> guess = sid.StateSpace(A=0.1, B=1, C=1)
+        >>> sid.refine(guess, data, objective="simulation", free="A").model.A.round(2)
         array([[0.8]])
     """
     model = one_model(model)
@@ -62,7 +62,8 @@ def refine(
     elif steps is not None:
         raise ValueError(
             f"steps={steps} is how far a forecast looks ahead, which means nothing to "
-            f'objective="{objective}". Pass objective="forecast", or max_steps to limit the optimiser.'
+            f'objective="{objective}". Pass objective="forecast", '
+            "or limit the optimiser with max_steps."
         )
     if max_steps is not None:
         max_steps = checks.count("max_steps", max_steps, minimum=0)
@@ -72,5 +73,5 @@ def refine(
 
 @functools.singledispatch
 def refiner(model: Model, data: Any, **settings: Any) -> Result:
-    """Refine a checked model on checked data. A nonlinear type adds itself by `refiner.register`."""
+    """Refine a checked model on checked data. Other types join by `refiner.register`."""
     return refine_linear(as_model(model), data, **settings)

@@ -17,20 +17,19 @@ from ..inference.likelihood import log_likelihood
 from ..inference.score import score
 from ..inference.start import samples_to_set_state
 from ..inference.trials import labels_of, stack
+from .after_simulation import assess, shrunk, with_fitted_noise
 from .coordinates import NOISE, Parameters
 from .loop import Descent, minimise
 from .losses import ModelLoss
-from .noise_fit import whitening, with_noise
-from .objective import FirstOrder, Objective
+from .objective import MOST_CURVED, FirstOrder
 from .optimisers import select
 from .preparation import MOST_CORRELATED_OUTPUTS, Prepared, calibrated, prepare
 from .refinement import Refinement
+from .restraint import gain_by_chance
 from .trajectory import full, in_innovation_form
 
 _DYNAMICS = ("A", "B", "C", "D", "y_offset", "u_offset")
 _NAMES = (*_DYNAMICS, *NOISE, "P0")
-_MOST_CURVED = 1200  # Past this side of the curvature, a step takes seconds.
-_AMPLE_VALUES = 10  # For each parameter. A record with fewer is short.
 
 
 def refine_linear(
@@ -55,24 +54,36 @@ def refine_linear(
     prepared = run(prepare, model, stack(data), gaps_in=data, by_default=free is None, **settings)
 
     ruled_out = ("gaps",) * known_complete(data.y) + ("diffuse",) * _certainly(prepared.settles)
-    loss = replace(prepared.loss, ruled_out=ruled_out)
-    descent = _descend(loss, prepared, steps or 1, optimizer, max_steps)
-    noise = tuple(name for name in NOISE if name in names and name not in moving)
-    refined = _finish(loss, descent.parameters, objective, noise, data)
+    loss: Any = replace(prepared.loss, ruled_out=ruled_out)
+    curved = optimizer is None and _curvature_side(model, prepared.start, steps) <= MOST_CURVED
+    descent = minimise(
+        loss if curved else FirstOrder(loss),
+        prepared.start,
+        optimizer=optimizer,
+        max_steps=(200 if curved else 2000) if max_steps is None else max_steps,
+        tolerance=prepared.tolerance,
+    )
+
+    # Only the default method holds back: a caller's optimiser is taken at its word.
+    unknowns: Any = np.float64(_unknowns(model, moving) * (curved and objective != "likelihood"))
+    noise, last = tuple(n for n in NOISE if n in names and n not in moving), descent.losses[-1]
+    if noise == NOISE and model.n_outputs <= MOST_CORRELATED_OUTPUTS:
+        assessment = run(assess, loss, descent.parameters, unknowns)
+        if curved and free is None:
+            assessment = shrunk(loss, descent, assessment, unknowns, prepared.tolerance)
+        refined, last = with_fitted_noise(loss, assessment), assessment.error
+    else:
+        refined = run(_model, loss, descent.parameters, recalibrate=objective == "forecast")
+        refined = _with_likeliest(noise, refined, data, moving) if noise else refined
 
     judged = None
     if objective != "simulation" or not _certainly(prepared.as_given):
         judged = [_judge(candidate, data, objective, steps) for candidate in (model, refined)]
-    # Only the default method holds back: a caller's optimiser is taken at its word.
-    restrain = objective != "likelihood" and optimizer is None
-    unknowns = np.float64(_unknowns(model, moving) * restrain)
-    ends = descent._replace(parameters=None, losses=(descent.losses[0], descent.losses[-1]))
-    result, first, kept = run(_choose, model, refined, prepared, ends, judged, unknowns)
-    library = jnp if is_traced(first) else np
-    later = library.where(kept, first, library.fmin(descent.losses[1:], first))
-    losses = library.concatenate([first[None], later])
+    ends = descent._replace(parameters=None, losses=(descent.losses[0], last))
+    result, first, last = run(_choose, model, refined, prepared, ends, judged, unknowns)
     optimum = (loss, descent.parameters) if objective == "likelihood" else None
-    fit = deliver(Refinement(result.model, result.code, losses, optimum), data, lambda _: None)
+    fit = Refinement(result.model, result.code, _history(descent.losses, first, last), optimum)
+    fit = deliver(fit, data, lambda _: None)
     return replace(fit, model=replace(fit.model, labels=labels))
 
 
@@ -118,49 +129,25 @@ def _unknowns(model: StateSpace, moving: tuple[str, ...]) -> int:
     return count - model.A.size * ({"A", "C"} <= set(moving))
 
 
-def _descend(
-    loss: ModelLoss, prepared: Prepared, ahead: int, optimizer: Any, max_steps: int | None
-) -> Descent:
-    model = loss.coordinates.start
+def _curvature_side(model: StateSpace, parameters: Parameters, steps: int | None) -> int:
+    """The largest side among the matrices of a Levenberg-Marquardt step."""
     n, p, m = model.order, model.n_outputs, model.n_inputs
-    sides = sum(x.size for x in prepared.start.values()), n * (n + m), n + ahead * m, p
-    curved = optimizer is None and max(sides) <= _MOST_CURVED
-    return minimise(
-        loss if curved else FirstOrder(loss),
-        prepared.start,
-        optimizer=optimizer,
-        max_steps=(200 if curved else 2000) if max_steps is None else max_steps,
-        tolerance=prepared.tolerance,
-    )
+    return max(sum(x.size for x in parameters.values()), n * (n + m), n + (steps or 1) * m, p)
 
 
-def _finish(
-    loss: Any, parameters: Parameters, objective: str, noise: tuple[str, ...], data: Data
+def _with_likeliest(
+    noise: tuple[str, ...], model: StateSpace, data: Data, moving: tuple[str, ...]
 ) -> StateSpace:
-    """The model of these parameters, with the free `noise` that the objective has not seen."""
-    model = loss.coordinates.start
-    if noise == NOISE and model.n_outputs <= MOST_CORRELATED_OUTPUTS:
-        problem, start = run(whitening, loss, parameters)
-        objective_: Objective = problem if start.size <= _MOST_CURVED else FirstOrder(problem)
-        gain = minimise(objective_, start, max_steps=50, tolerance=3e-3, label="noise").parameters
-        return run(_with_fitted_noise, loss, problem, gain)
-    model = run(_model, loss, parameters, recalibrate=objective == "forecast")
-    if not noise:
-        return model
-    free = noise + ("P0",) * ("P0" in loss.coordinates.free)
-    defaults: dict[str, Any] = dict(steps=None, optimizer=None, max_steps=None)
-    return unlabelled(
-        refine_linear(model, data, objective="likelihood", free=free, **defaults).model
-    )
-
-
-def _with_fitted_noise(loss: ModelLoss, problem: Any, gain: Array) -> StateSpace:
-    return loss.with_start(with_noise(problem, gain))
+    """Fit these parts of the noise, which a simulation does not feel."""
+    settings: dict[str, Any] = dict(steps=None, optimizer=None, max_steps=None)
+    free = noise + ("P0",) * ("P0" in moving)
+    fit = refine_linear(model, data, objective="likelihood", free=free, **settings)
+    return unlabelled(fit.model)
 
 
 def _model(loss: ModelLoss, parameters: Parameters, *, recalibrate: bool) -> StateSpace:
     with without_routes(*loss.ruled_out):
-        model = loss.with_start(loss.coordinates.model(parameters))
+        model = loss.with_start(loss.coordinates.point(parameters).model)
         # A forecast's mean depends on the gain, and says nothing of the size of the noise.
         if recalibrate and "K" in loss.coordinates.noise:
             return loss.with_start(in_innovation_form(model, calibrated(model, loss.stacks)))
@@ -183,15 +170,11 @@ def _choose(
     descent: Descent,
     judged: list[Array] | None,
     unknowns: Array,
-) -> tuple[Result, Float[Array, ""], Bool[Array, ""]]:
-    """The better model, the loss of the given one, and whether it was kept."""
+) -> tuple[Result, Float[Array, ""], Float[Array, ""]]:
+    """The better of the two models, the loss of the given one, and that of the better."""
     first, last = descent.losses if judged is None else map(prepared.loss.of_measure, judged)
-    # On a short record, a gain that so many parameters could make by chance is overfitting.
-    values = prepared.values
-    chance = jnp.where(
-        values < _AMPLE_VALUES * unknowns, unknowns * jnp.log(values) / 2 / values, 0
-    )
-    better = (descent.steps > 0) & jnp.isfinite(last) & ~(last >= first - chance)
+    too_little = last >= first - gain_by_chance(prepared.values, unknowns)
+    better = (descent.steps > 0) & jnp.isfinite(last) & ~too_little
 
     def start_or_refined() -> StateSpace:
         R, P0 = full(given.R) if refined.R.ndim == 2 else given.R, given.P0
@@ -201,4 +184,11 @@ def _choose(
 
     model = rarely("no gain", ~better, start_or_refined, lambda: refined)
     code = jnp.where(prepared.failure > 0, prepared.failure, descent.code)
-    return seal(Result(model, code)), first, ~better
+    return seal(Result(model, code)), first, jnp.where(better, last, first)
+
+
+def _history(losses: Array, first: Array, last: Array) -> Float[Array, " steps+1"]:
+    """The descent's losses, from that of the given model to that of the returned one."""
+    library = jnp if is_traced(first) else np
+    between = library.fmin(library.fmax(losses[1:-1], last), first)
+    return library.concatenate([first[None], between, last[None]])[: len(losses)]

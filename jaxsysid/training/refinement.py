@@ -79,7 +79,7 @@ class Refinement(Result):
         return run(_covariance, self._deviations())
 
     def std(self, function: Callable[[StateSpace], PyTree]) -> PyTree:
-        """The standard deviation of each entry of `function(model)`, which JAX must differentiate."""
+        """The standard deviation of each entry of `function(model)`, a differentiable function."""
         deviations = replace(self._deviations(), labels=self.model.labels)
         return run(_spread, self.model, deviations, function=function)
 
@@ -130,11 +130,12 @@ class Refinement(Result):
 
 def _deviations(loss: Likelihood, parameters: Parameters) -> StateSpace:
     with without_routes(*loss.ruled_out):
-        model, tangents = loss.linearise(parameters)
-        root = _inverse_root(loss.values * loss.curvature(model, tangents, None, _DENSITY))
+        point, tangents = loss.linearise(parameters)
+        information = loss.curvature(point, tangents, None, _DENSITY)
+    root = _inverse_root(loss.values * information)
     if "gaps" not in loss.ruled_out:
         root = _corrected_for_gaps(loss, parameters, root)
-    return jax.tree.map(lambda x: jnp.tensordot(root.T, x, 1), tangents)
+    return jax.tree.map(lambda x: jnp.tensordot(root.T, x, 1), tangents.model)
 
 
 def _inverse_root(information: Float[Array, "size size"]) -> Float[Array, "size size"]:
@@ -146,7 +147,7 @@ def _inverse_root(information: Float[Array, "size size"]) -> Float[Array, "size 
 
 
 def _corrected_for_gaps(loss: Likelihood, parameters: Parameters, root: Array) -> Array:
-    """Around gaps that information is rough, so take the exact loss's Hessian in its coordinates."""
+    """Around gaps that information is rough, so use it to scale the exact loss's Hessian."""
     flat, unravel = ravel_pytree(parameters)
     slope = jax.grad(lambda x: loss.values * loss.loss(unravel(x)))
     # Differences of the gradient compile far sooner than its derivative.

@@ -52,6 +52,13 @@ def powers(A: Float[Array, "n n"], count: int) -> tuple[Float[Array, "n n"], Flo
     )
 
 
+def forced_states(A: Array, B: Array, stacks: list[Trial]) -> list[Stacked]:
+    """From rest, with the trials end to end, so that short ones also build up the slow states."""
+    drives = [(trials.u @ B.T).reshape(-1, len(A)) for trials in stacks]
+    states = [linear_recursion(A, drive, jnp.zeros_like(A[0]))[:-1] for drive in drives]
+    return [x.reshape(*t.u.shape[:2], -1) for x, t in zip(states, stacks, strict=True)]
+
+
 def _best_run(A: Array, C: Array, drive: Stacked, target: Stacked, weights: Stacked) -> Trajectory:
     """`x[t+1] = A x + drive`, from the first states that bring `C x` closest to `target`."""
     stack, size, n = drive.shape
