@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 
-.PHONY: demo test lint notebooks bench bench-device
+.PHONY: demo test contract lint notebooks bench bench-device
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+contract: .venv/ready
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal tests/contract
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -27,6 +27,7 @@ def run(
     *args: PyTree,
     side: int = 0,
     gaps_in: PyTree = None,
+    copy: bool = True,
     **static: Hashable,
 ) -> T:
     """Call `kernel(*args, **static)`, compiled, in the precision that the arguments ask for.
@@ -35,6 +36,7 @@ def run(
     mode. JAX arrays keep their dtype and device. `side` is that of the largest matrix that the
     kernel factorises, where that can be large. `gaps_in` is the data, if the kernel makes no gaps
     of its own: when it is concrete and complete, a caller's `jit` is spared the code for gaps.
+    Without `copy`, NumPy results are read-only views, which the next call takes as they are.
     """
     leaves = jax.tree.leaves(args)
     settings = tuple(static.items())
@@ -49,6 +51,8 @@ def run(
     double = not dtypes or np.dtype("float64") in dtypes
     dtype = np.dtype("float64" if double else "float32")
     signature = (kernel, settings, dtype, *(getattr(x, "shape", ()) for x in leaves))
+    # JAX remembers by identity how it converted an array, perhaps to float32 in a caller's `jit`.
+    args = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, args)
     # The evaluation context keeps constants concrete inside a caller's `jit`.
     with jax.enable_x64(double), jax.core.eval_context(), quiet_blas(side):
         while True:
@@ -56,7 +60,7 @@ def run(
             result, missed = _lean_program(kernel, settings, dtype, routes, args)
             needed = {route for route, flag in missed.items() if np.asarray(flag)}
             if not needed:
-                return result if dtypes else jax.tree.map(_to_numpy, result)
+                return result if dtypes else jax.tree.map(np.array if copy else np.asarray, result)
             _routes[signature] = routes | needed
 
 
@@ -115,11 +119,11 @@ def _cast(args: PyTree, dtype: np.dtype) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if _is_float(x) else x, args)
 
 
-def _to_numpy(x: Array) -> np.ndarray:
-    return np.array(x)  # A copy, since the view of a JAX buffer is read-only.
+# JAX 0.10 still has its older CPU code generator, which compiles three times faster.
+_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=_QUICK_COMPILER)
 def _lean_program(
     kernel: Callable, settings: tuple, dtype: np.dtype, routes: frozenset[str], args: PyTree
 ) -> tuple[Any, dict[str, Array]]:

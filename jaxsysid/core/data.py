@@ -72,7 +72,7 @@ class Data(printing.Printable, Labelled):
     @property
     def lengths(self) -> list[int]:
         """The number of samples in each trial."""
-        return [len(y) for y in as_list(self.y)]
+        return [y.shape[0] for y in as_list(self.y)]
 
     @property
     def n_outputs(self) -> int:
@@ -138,6 +138,10 @@ def as_data(data: Any, name: str = "y", like: Labels | None = None) -> Data:
     `like` holds the labels of a model or of earlier data. Named channels are then taken by name,
     inputs too if one frame holds both, and another sampling rate is refused.
     """
+    if isinstance(data, Labelled) and not isinstance(data, Data):
+        raise ValueError(
+            f"{name} is a {type(data).__name__}, but this needs the record itself. Pass its samples."
+        )
     outputs, inputs = (like.outputs, like.inputs) if like else (None, None)
     if not isinstance(data, Data):
         # Skips the constructor's pass over the values: kernels notice infinities for free.

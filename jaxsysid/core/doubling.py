@@ -5,8 +5,11 @@ eigenvalue and Schur decompositions do not.
 """
 
 from collections.abc import Callable
+from functools import partial
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -33,12 +36,34 @@ def _square_repeatedly(A: Square, times: int) -> tuple[Square, Array, Array]:
     return power, sizes, largest * jnp.exp(weights @ jnp.log(jnp.where(sizes == 0, 1, sizes)))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 def radius(A: Square, squarings: int | None = None) -> Float[Array, ""]:
     """`|A^k|^(1/k)` for `k = 2^squarings`: an upper bound that falls to the spectral radius."""
     _, sizes, bound = _square_repeatedly(A, (squarings or _mantissa_bits(A) - 2) + 1)
     return jnp.where(sizes[-1] == 0, 0, bound)
 
 
+@radius.defjvp
+def _radius_derivative(squarings: int | None, primals: tuple, tangents: tuple) -> tuple:
+    value = radius(primals[0], squarings)
+    return value, value * _relative_change(*primals, *tangents)
+
+
+def _relative_change(A: Square, change: Square) -> Float[Array, ""]:
+    """Of the radius, from the determinant of `A` on the subspace that its powers end in.
+
+    The derivative of the powers themselves would be wrong for a complex pair: it keeps the turning
+    of their phase.
+    """
+    power = _square_repeatedly(lax.stop_gradient(A), _mantissa_bits(A) - 8)[0]
+    U, strengths, Vt = jnp.linalg.svd(power)
+    kept = strengths > epsilon(A) ** 0.5 * strengths[0]
+    block = jnp.where(kept & kept[:, None], Vt @ A @ U, identity(A))
+    gradient = (U * kept) @ jnp.linalg.solve(block, kept[:, None] * Vt) / kept.sum(dtype=A.dtype)
+    return jnp.sum(jnp.where(jnp.isfinite(gradient), gradient, 0).T * change)
+
+
+@jax.custom_jvp
 def rough_radius(A: Square) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """The spectral radius to about 1e-5, at a fifth of the cost, and whether to trust even that.
 
@@ -54,6 +79,13 @@ def rough_radius(A: Square) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     _, growth = lax.scan(apply, probe((len(A),), power), length=65)
     rest = jnp.mean(jnp.log(positive_or_one(growth[1:]))) / 2**14
     return (bound * jnp.exp(rest)).astype(A.dtype), (sizes[1:].min() > 1e-5) & (growth[-1] > 0)
+
+
+@rough_radius.defjvp
+def _rough_derivative(primals: tuple, tangents: tuple) -> tuple:
+    value, trusted = rough_radius(*primals)
+    moved = value * _relative_change(*primals, *tangents)
+    return (value, trusted), (moved, np.zeros((), jax.dtypes.float0))
 
 
 def radius_tolerance(x: Array) -> float:

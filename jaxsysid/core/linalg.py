@@ -146,6 +146,18 @@ def gram_factor(
     return precise, needed
 
 
+def compress_rows(gram_of: Callable[[Array | None], Array]) -> Float[Array, "rows rows"]:
+    """Rotate long rows `H` onto as many columns as there are rows, keeping `H H'`.
+
+    `gram_of(M)` is `row_gram(M H)`, with None for the identity.
+    """
+    gram = gram_of(None)
+    scale = jnp.sqrt(positive_or_one(lax.stop_gradient(jnp.diag(gram))))
+    unit = gram / jnp.outer(scale, scale)
+    lower = precise_factor(unit, jnp.zeros_like(scale), lambda M: gram_of(M / scale))
+    return jnp.where(jnp.diag(gram)[:, None] > 0, scale[:, None] * lower, 0)
+
+
 def precise_factor(
     gram: Float[Array, "n n"],
     ridge: Float[Array, " n"],

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int
 
 from .calls import is_traced, replace
 from .data import Data, refuse_empty_channels, refuse_infinities
+from .labels import Labelled
 from .printing import Printable, is_concrete, public_fields
 
 
@@ -38,6 +39,8 @@ class Status(enum.IntEnum):
 
 
 _MESSAGES = {
+    Status.BAD_DATA: "The record holds an infinity, or a channel with nothing but gaps (NaN). "
+    "Replace infinities with NaN, and drop empty channels.",
     Status.IMPRECISE: "float32 cannot hold this fit: the data is too ill-conditioned, or its "
     "offset too large for its variation. Pass NumPy arrays, which are computed in float64, or "
     "subtract the offset, or raise the ridge.",
@@ -98,10 +101,11 @@ def seal(result: R) -> R:
     return replace(result, model=model, code=code)
 
 
-def deliver(result: R, data: Data, explain: Callable[[Status], str | None]) -> R:
+def deliver(result: R, data: Labelled, explain: Callable[[Status], str | None]) -> R:
     """End a public call: raise if the fit failed, and give its model the data's labels."""
     if not is_traced(result.code) and (status := Status(np.asarray(result.code).item())) > 0:
-        refuse_infinities(data)
-        refuse_empty_channels(data)
+        if isinstance(data, Data):
+            refuse_infinities(data)
+            refuse_empty_channels(data)
         raise ValueError(explain(status) or _MESSAGES.get(status, _MESSAGES[Status.NOT_FINITE]))
     return replace(result, model=replace(result.model, labels=data.labels))

@@ -10,7 +10,7 @@ from ..core.linalg import column_sums, epsilon, positive_or_one, row_gram, symme
 from ..core.routes import rarely
 from ..windows.gram import Sums, Windows
 from .dmd_operator import Operator, regressor_columns
-from .ridge import solve_ridge
+from .ridge import Ridge, solve_ridge
 
 
 class Regression(NamedTuple):
@@ -50,44 +50,60 @@ def regress_tall(windows: Windows, sums: Sums, ridge: Array, rank: int | None) -
     return Regression(Operator.of(fitted.T, basis.T, delays, p), R, pairs, solution.imprecise)
 
 
-def regress_wide(windows: Windows, has_gaps: Array, ridge: Array, rank: int | None) -> Regression:
-    """`X1 (Z' Z + ridge I)^-1 Z'`, where `Z` is only ever read as shifted rows of the record."""
-    record, delays = windows.record, windows.length - 1
-    p, size = record.n_outputs, record.size - delays
+class Samples(NamedTuple):
+    """A wide record, whose regressors are only ever read as its shifted rows."""
 
-    def around_gaps() -> tuple[Array, ...]:
-        return windows.complete(), *(jnp.where(jnp.isfinite(x), x, 0) for x in (record.y, record.u))
+    y: Float[Array, "time outputs"]
+    u: Float[Array, "time inputs"]
+    complete: Bool[Array, " pairs"]
 
-    def plain() -> tuple[Array, ...]:
-        trial = record.trial_of_rows()
-        return trial == jnp.roll(trial, -delays), record.y, record.u
+    @staticmethod
+    def of(windows: Windows, has_gaps: Array) -> "Samples":
+        record, delays = windows.record, windows.length - 1
 
-    complete, y, u = rarely("gaps", has_gaps, around_gaps, plain)
-    complete = complete[:size]
-    if windows.shift is not None:
-        y, u = y - windows.shift[:p], u - windows.shift[p:]
+        def around_gaps() -> Samples:
+            y, u = (jnp.where(jnp.isfinite(x), x, 0) for x in (record.y, record.u))
+            return Samples(y, u, windows.complete())
 
-    def on_rows(weights: Array, delay: int) -> Array:
-        return jnp.pad(weights * complete, ((0, 0), (delays - 1 - delay, delay + 1)))
+        def plain() -> Samples:
+            trial = record.trial_of_rows()
+            return Samples(record.y, record.u, trial == jnp.roll(trial, -delays))
 
-    def regressors(weights: Array) -> Array:
-        parts = [on_rows(weights, delay) @ x for x in (y, u) for delay in range(delays)]
-        return jnp.concatenate(parts, axis=1)
+        y, u, complete = rarely("gaps", has_gaps, around_gaps, plain)
+        if windows.shift is not None:
+            y, u = y - windows.shift[: record.n_outputs], u - windows.shift[record.n_outputs :]
+        return Samples(y, u, complete[:-delays])
 
-    def gram_of(M: Array) -> Array:
-        return row_gram(regressors(M))
+    @property
+    def delays(self) -> int:
+        return len(self.y) - len(self.complete)
 
-    samples = row_gram(y) + u @ u.T
-    gram = jnp.stack([samples[i : i + size, i : i + size] for i in range(delays)]).sum(0)
-    gram = jnp.where(complete & complete[:, None], gram, 0)
-    basis, _, _, imprecise = solve_ridge(gram, size, ridge, rank, gram_of, same_units=True)
-    L = on_rows(basis.T, -1) @ y
-    energy = column_sums(
-        lambda row, used: used * row**2, y, jnp.pad(complete, (delays, 0))[:, None]
-    )
-    R = _wide_noise(basis, complete, L, energy, ridge, orthogonal=rank is not None)
-    operator = Operator.of(L.T, regressors(basis.T), delays, p)
-    return Regression(operator, R, complete.sum().astype(y.dtype), imprecise)
+    def _on_rows(self, weights: Array, delay: int) -> Array:
+        return jnp.pad(weights * self.complete, ((0, 0), (self.delays - 1 - delay, delay + 1)))
+
+    def _regressors(self, weights: Float[Array, "r pairs"]) -> Float[Array, "r regressors"]:
+        delays = range(self.delays)
+        return jnp.hstack([self._on_rows(weights, i) @ x for x in (self.y, self.u) for i in delays])
+
+    def solve(self, ridge: Array, rank: int | None) -> Ridge:
+        """Factor `(Z' Z + ridge I)^-1`. It depends on the outputs only through `y y'`."""
+        size, complete = len(self.complete), self.complete
+        samples = row_gram(self.y) + self.u @ self.u.T
+        gram = jnp.stack([samples[i : i + size, i : i + size] for i in range(self.delays)]).sum(0)
+        gram = jnp.where(complete & complete[:, None], gram, 0)
+        return solve_ridge(
+            gram, size, ridge, rank, lambda M: row_gram(self._regressors(M)), same_units=True
+        )
+
+    def regress(self, solution: Ridge, ridge: Array, rank: int | None) -> Regression:
+        """`X1 (Z' Z + ridge I)^-1 Z'`, in which each output's part needs only its own samples."""
+        y, complete, basis = self.y, self.complete, solution.basis
+        L = self._on_rows(basis.T, -1) @ y
+        targets = jnp.pad(complete, (self.delays, 0))[:, None]
+        energy = column_sums(lambda row, used: used * row**2, y, targets)
+        R = _wide_noise(basis, complete, L, energy, ridge, orthogonal=rank is not None)
+        operator = Operator.of(L.T, self._regressors(basis.T), self.delays, y.shape[1])
+        return Regression(operator, R, complete.sum().astype(y.dtype), solution.imprecise)
 
 
 def _wide_noise(

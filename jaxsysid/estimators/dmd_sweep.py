@@ -18,8 +18,8 @@ from ..core.record import Record, pack
 from ..core.result import Status, deliver, first_failure, seal
 from ..core.routes import rarely
 from ..windows.gram import window_sums
-from ..windows.survey import survey
-from .dmd import Settings, dmd_settings, dmd_side, dmd_windows, explain_dmd, fit_windows
+from .dmd import dmd_settings, dmd_side, explain_dmd
+from .dmd_model import Settings, dmd_windows, fit_windows
 from .dmd_operator import DMDFit
 from .dmd_validation import Spectrum, fewer_channels, rollout_squares, rollouts, spectrum
 from .growth import stability_costs_too_much
@@ -97,6 +97,7 @@ def sweep_dmd(
         ridges,
         max_radius,
         side=dmd_side(data, settings),
+        gaps_in=(data, held_out),
         settings=settings,
         steps=steps,
     )
@@ -104,7 +105,7 @@ def sweep_dmd(
 
 
 def _validation_data(valid: Any, data: Data, settings: Settings) -> Data:
-    valid = as_data(valid, "valid")
+    valid = as_data(valid, "valid", like=data.labels)
     if (valid.n_outputs, valid.n_inputs) != (data.n_outputs, data.n_inputs):
         raise ValueError(
             f"valid has {valid.n_outputs} outputs and {valid.n_inputs} inputs, but data has "
@@ -152,8 +153,8 @@ def _sweep(
     settings: Settings,
     steps: int,
 ) -> DMDSweep:
-    channels, p, delays = survey(record), record.n_outputs, settings.delays
-    original = dmd_windows(record, channels, settings)
+    p, delays = record.n_outputs, settings.delays
+    original, channels = dmd_windows(record, settings)
     # The third "record" carries the training mean into whatever coordinates the others get.
     mean = Record(channels.mean[None, :p], channels.mean[None, p:], jnp.ones(1, jnp.int32), 1)
     all_windows = [original, *(replace(original, record=r) for r in (valid, mean) if r is not None)]

@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..core.calls import replace
 from ..core.linalg import (
+    compress_rows,
     gram_factor,
     positive_or_one,
-    precise_factor,
     resolution,
     row_gram,
 )
@@ -80,13 +80,7 @@ def fewer_channels(all_windows: list[Windows]) -> list[Windows]:
     p = all_windows[0].record.n_outputs
     parts = [windows.samples(jnp.arange(windows.record.size)) for windows in all_windows]
     y = jnp.concatenate([z[:, :p] for z in parts])
-    scale = jnp.sqrt(positive_or_one(lax.stop_gradient(jnp.sum(y**2, axis=1))))
-
-    def gram_of(M: Array) -> Array:
-        return row_gram((M / scale) @ y)
-
-    gram = row_gram(y) / jnp.outer(scale, scale)
-    rotated = scale[:, None] * precise_factor(gram, jnp.zeros_like(scale), gram_of)
+    rotated = compress_rows(lambda M: row_gram(y if M is None else M @ y))
     reduced = []
     for windows, z in zip(all_windows, parts, strict=True):
         record = windows.record

@@ -8,14 +8,14 @@ from jaxtyping import Array, Float
 
 from ..core import checks
 from ..core.calls import run
-from ..core.data import Data, as_data
+from ..core.data import Data
 from ..core.linalg import symmetric
-from ..core.record import Record, pack
+from ..core.record import Record
 from ..core.result import Result, deliver, seal
 from ..windows.covariance import Covariance, window_covariance
-from ..windows.gram import Windows
-from ..windows.imputation import with_enough_windows
-from ..windows.survey import Channels, survey
+from ..windows.moments import Moments, as_source, own_horizon, packed
+from ..windows.reading import windows_of
+from ..windows.survey import Channels
 from .cca import Canonical, all_correlations, canonical
 from .pcca_factors import Factors, noise_floor
 from .pcca_model import PCCA
@@ -37,7 +37,7 @@ class PCCAFit(Result):
         return run(all_correlations, self._coupling)
 
 
-def fit_pcca(data: Any, *, order: int, horizon: int, ridge: float = 0.0) -> PCCAFit:
+def fit_pcca(data: Any, *, order: int, horizon: int | None = None, ridge: float = 0.0) -> PCCAFit:
     """Fit a Gaussian state that explains both the past and the future window, in closed form.
 
     With `Σff^-1/2 Σfp Σpp^-1/2 = U S V'` cut to `order` pairs, the window likelihood is highest at
@@ -49,9 +49,9 @@ def fit_pcca(data: Any, *, order: int, horizon: int, ridge: float = 0.0) -> PCCA
     cost is about `O(samples outputs^2 + (horizon outputs)^3)`.
 
     Args:
-        data: A `Data` without inputs, or the outputs alone.
+        data: A `Data` without inputs, the outputs alone, or their `Moments`.
         order: The number of states, at most `(horizon - 1) * outputs`.
-        horizon: The length of the past and of the future window.
+        horizon: The length of the past and of the future window. Moments bring their own.
         ridge: Added to the variance of each standardised channel, in `Σff` and `Σpp`. The model
             keeps it, as white noise in `Psi1` and `Psi2`.
 
@@ -63,17 +63,18 @@ def fit_pcca(data: Any, *, order: int, horizon: int, ridge: float = 0.0) -> PCCA
         >>> np.allclose(state.cov, np.diag(1 - fit.correlations[:2]))
         True
     """
-    data = as_data(data)
+    data = as_source(data, horizon)
+    horizon = own_horizon(data, horizon)
     refuse_inputs(data)
     order, horizon = checks.count("order", order), checks.count("horizon", horizon, minimum=2)
     check_windows(data, order, horizon)
     ridge = checks.penalty("ridge", ridge)
     side = 2 * horizon * data.n_outputs
-    fit = run(_fit_pcca, pack(data), ridge, side=side, order=order, horizon=horizon)
+    fit = run(_fit_pcca, packed(data), ridge, side=side, order=order, horizon=horizon)
     return deliver(fit, data, lambda status: explain_windows(status, data, horizon))
 
 
-def refuse_inputs(data: Data) -> None:
+def refuse_inputs(data: Data | Moments) -> None:
     """Raise if the data has inputs."""
     if data.n_inputs:
         raise ValueError(
@@ -84,10 +85,8 @@ def refuse_inputs(data: Data) -> None:
         )
 
 
-def _fit_pcca(record: Record, ridge: Array, *, order: int, horizon: int) -> PCCAFit:
-    channels = survey(record)
-    windows = Windows(record, channels.mean, 2 * horizon)
-    windows = with_enough_windows(windows, channels, share=0.7, count=10 * windows.width)
+def _fit_pcca(record: Record | Moments, ridge: Array, *, order: int, horizon: int) -> PCCAFit:
+    windows, channels = windows_of(record, 2 * horizon)
     moments = window_covariance(
         windows, channels, np.arange(windows.width), jnp.full(windows.width, ridge)
     )

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 from ..core.calls import run
 from ..core.data import Data
 from ..core.linalg import identity, whiten
-from ..core.record import Record, pack
+from ..core.record import Record
 from ..windows.covariance import Covariance, window_covariance
-from ..windows.gram import Windows
-from ..windows.survey import Channels, survey
+from ..windows.moments import Moments, packed
+from ..windows.reading import windows_of
+from ..windows.survey import Channels
 from .pcca_factors import explain, log_determinant
 from .pcca_gaps import Gapped, capacities, gapped_deviance, sort_windows
 
@@ -40,15 +41,20 @@ def tally_moments(moments: Covariance, channels: Channels) -> Tally:
     )
 
 
-def read_windows(data: Data, length: int) -> tuple[Tally, Channels]:
+def read_windows(data: Data | Moments, length: int) -> tuple[Tally, Channels]:
     """Read the windows of a record, once and apart from any model, so in the data's precision."""
-    side, sizes = length * data.n_outputs, capacities(data, length)
-    return run(_read_windows, pack(data), side=side, length=length, sizes=sizes)
+    side, sizes = (
+        length * data.n_outputs,
+        capacities(data, length) if isinstance(data, Data) else (0,),
+    )
+    return run(_read_windows, packed(data), side=side, length=length, sizes=sizes)
 
 
-def _read_windows(record: Record, *, length: int, sizes: tuple[int, ...]) -> tuple[Tally, Channels]:
-    channels = survey(record)
-    windows = Windows(record, channels.mean, length)
+def _read_windows(
+    source: Record | Moments, *, length: int, sizes: tuple[int, ...]
+) -> tuple[Tally, Channels]:
+    windows, channels = windows_of(source, length, enough=None)
+    record = windows.record
     zeros = jnp.zeros(windows.width, record.y.dtype)
     if 0 in sizes:
         moments = window_covariance(windows, channels, np.arange(windows.width), zeros)

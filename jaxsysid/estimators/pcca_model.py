@@ -15,6 +15,7 @@ from ..core.data import Data
 from ..core.labels import Labels, sampling_interval
 from ..core.model import Model, StateSpace, check_covariance, one_model, unlabelled
 from ..inference.trials import Trial, data_for, each_trial, stack, unstack
+from ..windows.moments import Moments, own_horizon
 from . import pcca_factors as kernels
 from .pcca_factors import FUTURE, PAST, Draws, Factors, Gaussian, StateSequences
 from .pcca_likelihood import Tally, read_windows, window_log_likelihood
@@ -228,8 +229,12 @@ def check_noise(model: PCCA) -> None:
             ) from None
 
 
-def windowed_data_for(model: PCCA, data: Any) -> Data:
+def windowed_data_for(model: PCCA, data: Any) -> Data | Moments:
     """Convert `data`, and check that it holds a window of the model."""
+    if isinstance(data, Moments):
+        own_horizon(data, model.horizon)
+        data.refuse_other_channels(model, "model")
+        return data
     data = data_for(one_model(model), data)
     if max(data.lengths) < 2 * model.horizon:
         raise ValueError(

@@ -76,12 +76,16 @@ def solve_ridge(
         image = Z @ kept
         lacking = ~kept.any(axis=0)
         lower = cholesky(image.T @ image + jnp.diag(lacking.astype(gram.dtype)))
-        # Near the resolution, a direction can be neither trusted nor dropped.
-        doubtful = (gram.dtype != jnp.float64) & ~lacking & (strength < 25 * resolution(gram))
-        return whiten(lower, kept.T).T, whiten(lower, image.T @ Y), doubtful.any()
+        imprecise = (gram.dtype != jnp.float64) & _in_doubt(strength / resolution(gram), lacking)
+        return whiten(lower, kept.T).T, whiten(lower, image.T @ Y), imprecise
 
     basis, fitted, imprecise = rarely("ill-conditioned", ill_conditioned, from_factor, from_gram)
     return Ridge(basis, fitted, ill_conditioned, imprecise)
+
+
+def _in_doubt(strength: Array, lacking: Array) -> Bool[Array, ""]:
+    """Near the resolution a direction cannot be trusted, nor dropped unless a wide gap says so."""
+    return jnp.where(lacking, strength > 1.5, strength < jnp.where(lacking.any(), 300, 25)).any()
 
 
 def _kept_directions(Z: Array, scale: Array, rank: int | None) -> tuple[Array, Array]:

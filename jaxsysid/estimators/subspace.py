@@ -8,9 +8,10 @@ from jaxtyping import Array, Int
 
 from ..core import checks
 from ..core.calls import is_traced, replace, run
-from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
-from ..core.record import Record, pack
+from ..core.data import Data, refuse_empty_channels, refuse_infinities
+from ..core.record import Record
 from ..core.result import Status, deliver
+from ..windows.moments import Moments, as_source, own_horizon, packed
 from .realisation import Layout
 from .subspace_choice import choose_horizon, choose_order, shared_rank
 from .subspace_model import Settings, find_states, realise
@@ -38,7 +39,7 @@ def fit_subspace(
     `O(samples channels^2 + (horizon channels)^3)`.
 
     Args:
-        data: A `Data`, or the outputs alone.
+        data: A `Data`, the outputs alone, or their `Moments`.
         order: The number of states, at most `(horizon - 1) * outputs`. By default, as many as
             have canonical correlations clearly above chance.
         horizon: The length of the past and of the future window. By default, about twice the
@@ -61,9 +62,10 @@ def fit_subspace(
         >>> fit.method, bool(sid.score(fit.model, test).min() > 80)
         ('cca', True)
     """
-    data = as_data(data)
+    data = as_source(data, horizon)
+    horizon = own_horizon(data, horizon)
     ridge = checks.penalty("ridge", ridge)
-    record = pack(data)
+    record = packed(data)
     settings, choice = choose_settings(data, record, order, horizon, method, stable, feedthrough)
     if order is None:
         fit = fit_shared(record, ridge, choice.order, settings)
@@ -84,7 +86,7 @@ class Choice(NamedTuple):
 
 
 def choose_settings(
-    data: Data, record: Record, order: Any, horizon: Any, *options: Any
+    data: Data | Moments, record: Record | Moments, order: Any, horizon: Any, *options: Any
 ) -> tuple[Settings, Choice]:
     """`subspace_settings`, after choosing an order or a horizon that is None."""
     if (order is None or horizon is None) and any(map(is_traced, jax.tree.leaves(record))):
@@ -95,6 +97,7 @@ def choose_settings(
         )
     least_order, aic = 1 if order is None else checks.count("order", order), None
     if horizon is None:
+        assert isinstance(data, Data) and isinstance(record, Record)
         subspace_settings(data, 1, 2, *options)  # Refuses what no horizon can mend.
         horizon, aic = choose_horizon(data, record, least_order)
     settings = subspace_settings(data, least_order, horizon, *options)
@@ -114,7 +117,7 @@ def choose_settings(
 
 
 def subspace_settings(
-    data: Data, order: Any, horizon: Any, method: Any, stable: Any, feedthrough: Any
+    data: Data | Moments, order: Any, horizon: Any, method: Any, stable: Any, feedthrough: Any
 ) -> Settings:
     """Check the arguments that fix a subspace fit's program."""
     order, horizon = checks.count("order", order), checks.count("horizon", horizon, minimum=2)
@@ -130,7 +133,7 @@ def subspace_settings(
 
 
 def fit_record(
-    record: Record, ridge: Array, order: Int[Array, ""] | None, *, settings: Settings
+    record: Record | Moments, ridge: Array, order: Int[Array, ""] | None, *, settings: Settings
 ) -> SubspaceFit:
     """The kernel of `fit_subspace`. Given an `order`, it switches off the states after those."""
     observed = observe(record, ridge, settings)
@@ -138,7 +141,7 @@ def fit_record(
     return realise(observed, states if order is None else states.first(order), ridge, settings)
 
 
-def fit_shared(record: Record, ridge: Any, order: int, settings: Settings) -> SubspaceFit:
+def fit_shared(record: Record | Moments, ridge: Any, order: int, settings: Settings) -> SubspaceFit:
     """Fit at this order with a program that the orders near it share. A failure does not raise.
 
     Order 0 gives one state that nothing drives and nothing sees.
@@ -150,7 +153,7 @@ def fit_shared(record: Record, ridge: Any, order: int, settings: Settings) -> Su
     return truncate(fit, max(order, 1))
 
 
-def check_windows(data: Data, order: int, horizon: int) -> None:
+def check_windows(data: Data | Moments, order: int, horizon: int) -> None:
     """Refuse an order and a horizon that the shape of the data rules out."""
     p, samples = data.n_outputs, max(data.lengths)
     if samples < 2 * horizon:
@@ -172,13 +175,13 @@ def check_windows(data: Data, order: int, horizon: int) -> None:
     )
 
 
-def _shorter_or_transposed(data: Data) -> str:
+def _shorter_or_transposed(data: Data | Moments) -> str:
     if data.n_outputs > max(data.lengths):
         return "Arrays are (time, channel): pass y.T if time runs along the columns."
     return "Choose a shorter horizon."
 
 
-def explain_windows(status: Status, data: Data, horizon: int) -> str | None:
+def explain_windows(status: Status, data: Data | Moments, horizon: int) -> str | None:
     """The message for a failure that only the values could reveal."""
     if status == Status.TOO_FEW_SAMPLES:
         return (

@@ -6,6 +6,7 @@ runs as the first states of the next power of two.
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,7 @@ from ..core.calls import run
 from ..core.data import Data
 from ..core.linalg import cholesky, epsilon, identity
 from ..core.record import Record
+from ..windows.moments import Moments
 from .realisation import Layout
 from .subspace_model import Settings, find_states
 from .subspace_windows import measure, observe
@@ -40,7 +42,7 @@ def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
     return max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1), aic
 
 
-def choose_order(record: Record, settings: Settings) -> tuple[int, Array]:
+def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Array]:
     """The order at which the criterion is least, which may be 0, and the criterion."""
     k, p, m = settings.layout
     widest = settings._replace(rank=(k - 1) * p, stable=False)
@@ -76,14 +78,14 @@ def _arx_criterion(record: Record, *, lags: int) -> Float[Array, " lags+1"]:
     return jnp.where(spare > 0, log_determinant + 2 * p * regressors / spare, jnp.inf)
 
 
-def _order_criterion(record: Record, *, settings: Settings) -> Float[Array, " rank+1"]:
+def _order_criterion(record: Record | Moments, *, settings: Settings) -> Float[Array, " rank+1"]:
     """The information about the future that each order leaves unused, plus a price per state.
 
     The price is that of a state's parameters, as in the BIC, plus a margin over the largest
     correlation that windows of this size show by chance. It is infinite if chance alone gives 1.
     """
     k, p, m = settings.layout
-    no_ridge = jnp.zeros((), record.y.dtype)
+    no_ridge = jnp.zeros((), jax.tree.leaves(record)[0].dtype)
     observed = observe(record, no_ridge, settings)
     states = find_states(observed, no_ridge, settings)
     squares = jnp.where(states.active, states.pairs.correlations**2, 0)

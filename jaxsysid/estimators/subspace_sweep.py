@@ -18,14 +18,13 @@ from ..core.record import Record, pack
 from ..core.result import Status, deliver, first_failure, seal
 from ..windows.covariance import window_covariance
 from ..windows.gram import Windows
-from ..windows.survey import survey
+from ..windows.reading import windows_of
 from .dmd_sweep import each_ridge
 from .subspace import choose_settings, explain_windows
 from .subspace_model import Observed, Settings, by_method, find_states, realise
 from .subspace_result import SubspaceFit
 from .subspace_states import Halves
 from .subspace_validation import HeldOut, cut
-from .subspace_windows import enough_windows, measure
 
 _GRID = np.r_[0, np.logspace(-6, 1, 15)]
 _FOLDS = 5
@@ -152,7 +151,8 @@ def _sweep(
 ) -> SubspaceSweep:
     layout = k, p, _ = settings.layout
     no_ridge = jnp.zeros((), ridges.dtype)
-    moments, channels, record = measure(record, 2 * k, layout.columns, no_ridge)
+    every, channels = windows_of(record, 2 * k)
+    moments, record = window_covariance(every, channels, layout.columns, no_ridge), every.record
     whole = Observed.of(moments, channels, record, settings)
     fold = record.size // _FOLDS
 
@@ -182,9 +182,9 @@ def _sweep(
     def errors(method: str) -> tuple[Array, ...]:
         fixed = settings._replace(method=method)
         if valid is not None:
-            scales = channels._replace(has_gaps=(own := survey(valid)).has_gaps)
-            windows = replace(enough_windows(valid, own, k + steps), shift=channels.mean)
-            return validate(whole, HeldOut.of(windows, scales), fixed)
+            windows, own = windows_of(valid, k + steps)
+            scales = channels._replace(has_gaps=own.has_gaps)
+            return validate(whole, HeldOut.of(replace(windows, shift=channels.mean), scales), fixed)
         if record.size >= max(_AMPLE_SAMPLES, 2 * _FOLDS * layout.width):
             return validate_fold(record.size - fold, fixed)
         starts = record.size - fold * jnp.arange(1, _FOLDS + 1, dtype=jnp.int32)

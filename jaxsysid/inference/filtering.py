@@ -88,7 +88,10 @@ def run_filter(filter: Filter, x0: Array, piece: Trial) -> Run:
         state, steps = lax.cond(irregular, varying, constant, Gaussian(x, P), *samples)
         matters = start_matters(before.reach * real[0])
         evidence = lax.cond(matters, remember, lambda same, _: same, before, steps)
-        return Summary(state.mean, state.cov, evidence, energy + steps.energy.sum()), (steps, before.reach)
+        return Summary(state.mean, state.cov, evidence, energy + steps.energy.sum()), (
+            steps,
+            before.reach,
+        )
 
     first = Summary(x0, P_steady, Evidence.none(P_steady), jnp.zeros((), x0.dtype))
     blocks = tuple(in_blocks(x, BLOCK) for x in (piece.y, piece.u, piece.is_real))

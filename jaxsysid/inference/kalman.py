@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 from ..core import checks
 from ..core.calls import run
 from ..core.linalg import identity, safe_sqrt, unwhiten_map
-from ..core.model import StateSpace, as_model, unlabelled
+from ..core.model import StateSpace, as_model
 from ..core.noise import sensor
 from ..core.printing import Printable
 from ..core.routes import rarely
@@ -21,7 +21,7 @@ from .filtering import by_route, each_sample
 from .smoothing import Adjoint, conditioned, smooth_complete, smooth_with_gaps
 from .start import Evidence, Gaussian, Start, checked_start, given_start
 from .steps import Filter, Step, absorb
-from .trials import Trial, data_for, deviations, stack, unstack
+from .trials import Trial, data_for, deviations, run_on_trials
 
 
 class States(Printable):
@@ -89,8 +89,7 @@ def _infer(method: Callable, model: Any, data: Any, x0: Any, P0: Any) -> Any:
         "Pass the record in parts, or use forecast or log_likelihood, which keep none.",
     )
     start = checked_start(model, x0, P0)
-    stacks = run(_states, unlabelled(model), stack(data), *start, gaps_in=data, method=method)
-    return unstack(data, stacks)
+    return run_on_trials(_states, model, data, *start, each="sample", method=method)
 
 
 def _states(

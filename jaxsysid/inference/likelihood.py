@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..core.calls import run
 from ..core.linalg import epsilon
-from ..core.model import StateSpace, as_model, one_model, unlabelled
+from ..core.model import StateSpace, as_model, one_model
 from ..core.routes import rarely
 from .filtering import by_route, cut, link, run_pieces, steady_summary
 from .start import Evidence, Gaussian, Start, checked_start, given_start
 from .steps import Filter, Summary, absorb, leap, varying_step
-from .trials import Trial, data_for, deviations, each_trial, stack
+from .trials import Trial, data_for, deviations, each_trial, run_on_trials
 
 
 def log_likelihood(model: Any, data: Any, *, x0: Any = None, P0: Any = None) -> Float[Array, ""]:
@@ -46,7 +45,11 @@ def log_likelihood(model: Any, data: Any, *, x0: Any = None, P0: Any = None) -> 
     model = as_model(model)
     data = data_for(model, data)
     x0, P0 = checked_start(model, x0, P0)
-    return run(likelihood, unlabelled(model), stack(data), x0, P0, gaps_in=data)[()]
+    return _scalar(run_on_trials(likelihood, model, data, x0, P0, each=None))
+
+
+def _scalar(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else value[()]
 
 
 def likelihood(

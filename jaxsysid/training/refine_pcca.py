@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from ..core import checks
 from ..core.calls import replace, run
-from ..core.data import refuse_empty_channels
+from ..core.data import Data, refuse_empty_channels
 from ..core.model import one_model, unlabelled
 from ..core.result import Result, Status, deliver, first_failure, seal
 from ..estimators.pcca_likelihood import Tally, read_windows
@@ -54,7 +54,7 @@ def refine_pcca(
 
     Args:
         model: The start, such as `fit_pcca(...).model`.
-        data: The record of that fit, or a new one.
+        data: The record of that fit, a new one, or the `Moments` of either.
         noise: The structure of each free `Psi`: `"full"`, `"diagonal"`, or `"banded"`.
         prior: How hard to shrink `Psi` towards its diagonal: as that many more windows of
             uncorrelated noise would. `"auto"` takes the strength that the data makes likeliest.
@@ -78,7 +78,8 @@ def refine_pcca(
         )
     check_noise(model)
     data = windowed_data_for(model, data)
-    refuse_empty_channels(data)
+    if isinstance(data, Data):
+        refuse_empty_channels(data)
     bands = dict(full=model.horizon, diagonal=-1, banded=checks.count("bandwidth", bandwidth, 0))
     band = bands[checks.choice("noise", noise, tuple(bands))]
     free, strength = _free_names(free), _strength(prior)

@@ -4,6 +4,7 @@ Sliding every window on by one sample changes the sum only at the ends of each u
 So the lag sums and those ends determine the whole matrix, exactly.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -82,6 +83,7 @@ class Sums(NamedTuple):
     count: Float[Array, ""]  # type: ignore[assignment]
 
 
+@functools.singledispatch
 def window_sums(windows: Windows, has_gaps: Bool[Array, ""]) -> Sums:
     """Sum the complete windows and their outer products, at much the same cost for any length."""
     if len(windows.record.ends) > 1 or windows.allowed is not None:
@@ -105,7 +107,8 @@ def _sliding(x: Array, width: int, starts: Array) -> Array:
 def _one_stretch(windows: Windows) -> Sums:
     """All the windows of the zero-padded record, less those that hang over its two ends."""
     record, length, c = windows.record, windows.length, windows.record.n_channels
-    lagged, total = lag_sums(windows.unbroken_samples, record.size, c, length)
+    used = record.ends[0] if record.padded else None
+    lagged, total = lag_sums(windows.unbroken_samples, record.size, c, length, used=used)
     count = record.ends[0] - length + 1
     edge = jnp.arange(length - 1, dtype=jnp.int32)
     zeros = jnp.zeros((length - 1, c), total.dtype)

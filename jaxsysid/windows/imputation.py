@@ -40,7 +40,9 @@ def with_enough_windows(windows: Windows, channels: Channels, share: float, coun
 
     def filled() -> tuple[Array, Array]:
         raw = record.rows(jnp.arange(record.size))
-        guess = _impute(record, (raw - channels.mean) / channels.scale, windows.length)
+        # Scaled before the gaps go back in, or they would spoil the derivative of the scale.
+        z = jnp.where(jnp.isnan(raw), 0, raw - channels.mean) / channels.scale
+        guess = _impute(record, jnp.where(jnp.isnan(raw), jnp.nan, z), windows.length)
         fillable = needed & jnp.isnan(raw) & ~_in_outage(raw, windows.length)[:, None]
         guess = jnp.where(fillable, channels.mean + channels.std * guess, raw)
         y, u = jnp.split(jnp.where(record.is_real()[:, None], guess, 0), [record.n_outputs], axis=1)

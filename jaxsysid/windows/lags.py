@@ -48,11 +48,16 @@ def chunk_rows(size: int, width: int, least: int = 256) -> int:
 
 
 def lag_sums(
-    read: Reader, size: int, channels: int, lags: int, counted: Bool[Array, " time"] | None = None
+    read: Reader,
+    size: int,
+    channels: int,
+    lags: int,
+    counted: Bool[Array, " time"] | None = None,
+    used: Int[Array, ""] | None = None,
 ) -> tuple[Float[Array, "lags channels channels"], Float[Array, " channels"]]:
     """`sum_t z[t] z[t + lag]'` and `sum_t z[t]`, over all `t` or the `counted` ones.
 
-    `read` gives the rows of `z`, and zeros past its end.
+    `read` gives the rows of `z`, and zeros past its end, which is at row `used` if that is given.
     """
 
     def lead(index: Array) -> Array:
@@ -62,17 +67,17 @@ def lag_sums(
         return jnp.where(keep[..., None], read(index), 0)
 
     if lags > _DIRECT_LAGS:
-        return _by_fourier(read, None if counted is None else lead, size, channels, lags)
+        return _by_fourier(read, None if counted is None else lead, size, channels, lags, used)
 
     def part(index: Array) -> tuple[Array, Array]:
         first = transposed(lead(index))
         return jnp.stack([first @ read(index + lag) for lag in range(lags)]), first.sum(1)
 
-    return sum_over_chunks(part, size, chunk_rows(size, channels))
+    return sum_over_chunks(part, size, chunk_rows(size, channels), used)
 
 
 def _by_fourier(
-    read: Reader, lead: Reader | None, size: int, channels: int, lags: int
+    read: Reader, lead: Reader | None, size: int, channels: int, lags: int, used: Array | None
 ) -> tuple[Array, Array]:
     """Correlate each block of `lags` samples with itself and the next, frequency by frequency.
 
@@ -98,7 +103,7 @@ def _by_fourier(
         both = lax.optimization_barrier((whole[..., :-1] + delay * whole[..., 1:]).mT)
         return first @ both, first[0, :channels].sum(1)
 
-    cross, total = sum_over_chunks(part, blocks, group)
+    cross, total = sum_over_chunks(part, blocks, group, None if used is None else -(-used // lags))
     cross = cross.reshape(lags + 1, 2, channels, 2, channels)
     real = cross[:, 0, :, 0] + cross[:, 1, :, 1]
     imaginary = cross[:, 0, :, 1] - cross[:, 1, :, 0]

@@ -1,0 +1,221 @@
+"""`moments`: what the closed forms need of a record, in a size that does not grow with it."""
+
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from ..core import checks, printing
+from ..core.calls import is_traced, replace, run
+from ..core.data import Data, as_data, refuse_infinities
+from ..core.labels import Labelled, Labels, listing, refuse_other_sampling
+from ..core.record import Record, pack
+from . import sources
+from .accumulation import Totals, advance, pool
+
+
+class Moments(printing.Printable, Labelled):
+    """The means and second moments of a record's windows, as an immutable pytree.
+
+    `fit_dmd`, `fit_subspace`, `fit_pcca` and `refine_pcca` take it as their data.
+    """
+
+    totals: Totals
+    forgetting: Float[Array, ""] | None
+    horizon: int = eqx.field(static=True)
+    n_outputs: int = eqx.field(static=True)
+    n_inputs: int = eqx.field(static=True)
+    labels: Labels = eqx.field(static=True)
+
+    @property
+    def count(self) -> Float[Array, ""]:
+        """The number of complete windows, or with forgetting their total weight."""
+        return self.totals.windows.running.weight
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of samples, as if of one trial. While that is traced, it is no limit."""
+        weight = self.totals.samples.weight
+        return [sys.maxsize if is_traced(weight) else math.ceil(np.max(np.asarray(weight)))]
+
+    def update(self, chunk: Any) -> "Moments":
+        """Continue the record with a chunk of any length. No window is lost at the border.
+
+        The cost is `O(samples channels^2 + horizon (horizon channels)^2)`.
+        """
+        return _continued(self, chunk, None)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """Pool two separate records, as trials. A later `update` continues `other`."""
+        if not isinstance(other, Moments):
+            raise ValueError(
+                f"other is a {type(other).__name__}, not Moments. Pass "
+                f"moments(other, horizon={self.horizon}), or use update to continue the record."
+            )
+        if other.horizon != self.horizon:
+            raise ValueError(
+                f"Moments of horizon={self.horizon} and horizon={other.horizon} cannot be merged. "
+                "Take both at the same horizon."
+            )
+        self.refuse_other_channels(other, "other")
+        totals = run(pool, self.totals, other.totals, copy=False, outputs=self.n_outputs)
+        return replace(self, totals=totals)
+
+    def refuse_other_channels(self, other: Any, name: str) -> None:
+        """Raise unless a record, a model or other moments have these channels at this rate."""
+        if (other.n_outputs, other.n_inputs) != (self.n_outputs, self.n_inputs):
+            raise ValueError(
+                f"{name} has {other.n_outputs} outputs and {other.n_inputs} inputs, but these "
+                f"moments have {self.n_outputs} and {self.n_inputs}. Pass the same channels, as "
+                "(time, channel), with NaN for one that was not measured."
+            )
+        for kind in ("outputs", "inputs"):
+            mine, theirs = getattr(self.labels, kind), getattr(other.labels, kind)
+            if mine and theirs and mine != theirs:
+                raise ValueError(
+                    f"{name} has the {kind} {listing(theirs)}, but these moments have "
+                    f"{listing(mine)}. Take both from the same columns, in the same order."
+                )
+        refuse_other_sampling(other.labels, self.labels, name)
+
+    def _facts(self) -> dict[str, Any]:
+        facts = {"horizon": self.horizon, "windows": self.count} | printing.channels_and_dt(self)
+        return facts if self.forgetting is None else facts | {"forgetting": self.forgetting}
+
+
+def moments(data: Any, u: Any = None, *, horizon: int, forgetting: float | None = None) -> Moments:
+    """Sum the windows of `2 * horizon` samples, in memory that does not grow with the record.
+
+    Args:
+        data: A `Data` or its outputs; an array in a file (a memmap, HDF5, Zarr), which is read in
+            chunks; an iterator of consecutive chunks; or a JAX array that is sharded over time.
+        u: The inputs, if `data` is an array of outputs.
+        horizon: That of the fits to come. DMD can use up to `2 * horizon - 1` delays.
+        forgetting: A factor under 1 by which the past fades at each sample, so that about the last
+            `1 / (1 - forgetting)` count.
+
+    Example:
+        >>> import numpy as np, jaxsysid as sid
+        >>> y = sid.datasets.sample(sid.datasets.random_system(2, 2), 1000).y
+        >>> streamed = sid.moments(y[:500], horizon=2).update(y[500:])
+        >>> np.allclose(sid.fit_dmd(streamed).A, sid.fit_dmd(y).A)
+        True
+    """
+    horizon = checks.count("horizon", horizon)
+    if forgetting is not None:
+        forgetting = checks.real_array("forgetting", forgetting)
+        if np.ndim(forgetting) or not (is_traced(forgetting) or 0 < forgetting <= 1):
+            raise ValueError(f"forgetting={forgetting} must be one number in (0, 1], like 0.999.")
+        if not is_traced(forgetting) and forgetting == 1:
+            forgetting = None
+    blank: Any = None
+    start = replace(Moments(blank, blank, horizon, 0, 0, Labels()), forgetting=forgetting)
+    return _continued(start, data, u)
+
+
+def _continued(moments: Moments, y: Any, u: Any) -> Moments:
+    if isinstance(y, Data) and u is not None:
+        raise ValueError("data is a Data, which has its own inputs. Leave out u.")
+    if isinstance(y, Iterator):
+        if u is not None:
+            raise ValueError("data is an iterator. Let it yield Data(y, u), and leave out u.")
+        for chunk in sources.progress(y, "moments"):
+            moments = _continued(moments, chunk, None)
+    elif sources.is_stored(y):
+        if u is not None and np.shape(u)[:1] != y.shape[:1]:
+            raise ValueError(
+                f"y has shape {y.shape} and u has {np.shape(u)}, but their lengths must be equal. "
+                "Trim them to the same times; arrays are (time, channel)."
+            )
+        rows = max(sources.CHUNK_VALUES // (math.prod(y.shape[1:]) + np.size(u) // y.shape[0]), 64)
+        for first in sources.progress(range(0, y.shape[0], rows), "moments"):
+            span = slice(first, first + rows)
+            chunk = np.asarray(y[span]), None if u is None else np.asarray(u[span])
+            moments = _with_chunk(moments, *chunk, f" from sample {first:,} on")
+    elif moments.totals is None or not _is_empty(y):
+        moments = _with_chunk(moments, y, u)
+    if moments.totals is None:
+        raise ValueError("data is empty. Pass at least one sample.")
+    return moments
+
+
+def _is_empty(chunk: Any) -> bool:
+    return getattr(chunk, "shape", ())[:1] == (0,)
+
+
+def _with_chunk(moments: Moments, y: Any, u: Any, where: str = "") -> Moments:
+    chunk = y if u is None else Data(y, u)
+    if moments.totals is None:
+        data = as_data(chunk)
+        channels = data.n_outputs + data.n_inputs
+        checks.limit_side(
+            2 * moments.horizon * channels,
+            f"horizon={moments.horizon} on {channels:,} channels",
+            "Choose a shorter horizon; arrays are (time, channel).",
+        )
+        moments = replace(
+            moments, n_outputs=data.n_outputs, n_inputs=data.n_inputs, labels=data.labels
+        )
+    else:
+        if moments.n_outputs > 1 and getattr(chunk, "shape", ()) == (moments.n_outputs,):
+            chunk = np.asarray(chunk)[None] if not isinstance(chunk, jax.Array) else chunk[None]
+        data = as_data(chunk, "chunk", like=moments.labels)
+        moments.refuse_other_channels(data, "chunk")
+
+    totals, length = moments.totals, 2 * moments.horizon
+    y, u = sources.one_stretch(data)
+    mesh, axes = sources.sharded_axes(y, 0, guess=True)
+    if axes and len(y) < length * mesh.size:
+        mesh, axes = None, ()
+    if axes or is_traced(y) or is_traced(u):
+        ends: Any = np.array([len(y)], np.int32)
+        records = iter([Record(y, u, ends, len(y))])
+    else:
+        records = sources.padded_chunks(y, u)
+    settings = dict(side=length * (y.shape[1] + u.shape[1]), length=length, mesh=mesh, axes=axes)
+    for record in records:
+        totals = run(advance, totals, record, moments.forgetting, copy=False, **settings)
+    if not is_traced(totals.infinite) and np.asarray(totals.infinite):
+        if not (where or axes):
+            refuse_infinities(data)
+        raise ValueError(f"The record holds infinities{where}. Replace them with NaN, for gaps.")
+    return replace(moments, totals=totals)
+
+
+def as_source(data: Any, horizon: Any) -> Data | Moments:
+    """The data of a closed form: its moments if it is not in one device's memory."""
+    if isinstance(data, Moments):
+        return data
+    y, u = (data.y, data.u) if isinstance(data, Data) else (data, None)
+    # Moments give another B and D than the record does, so a guess is not enough for those.
+    spread = sources.sharded_axes(y, 0, guess=u is None)[1]
+    if not (spread or isinstance(y, Iterator) or sources.is_too_large_to_load(y)):
+        return as_data(data)
+    if horizon is None:
+        raise ValueError("data is streamed or sharded, so it is read only once. Pass a horizon.")
+    result = moments(y, u, horizon=horizon)
+    return replace(result, labels=data.labels) if isinstance(data, Data) else result
+
+
+def own_horizon(source: Data | Moments, horizon: Any) -> Any:
+    """The horizon that was asked for, or that of the moments."""
+    if isinstance(source, Data):
+        return horizon
+    if horizon is not None and checks.count("horizon", horizon) != source.horizon:
+        raise ValueError(
+            f"horizon={horizon}, but the moments were taken at horizon={source.horizon}. Leave "
+            "horizon out, or take the moments again."
+        )
+    return source.horizon
+
+
+def packed(source: Data | Moments, *, pad: bool = True) -> Record | Moments:
+    """The source as a kernel takes it."""
+    if isinstance(source, Data):
+        return pack(source, pad=pad)
+    return replace(source, labels=Labels(), forgetting=None)
