@@ -259,6 +259,7 @@ BAD = {
     r"row 1 \('Total'\)": lambda: sid.Data(pd.DataFrame({"d": ["2024-01-01", "Total"], "a": 1})),
     "day or the month": lambda: sid.Data(pd.Series(1, ["01/02/2024", "01/03/2024", "01/04/2024"])),
     "index and the columns 'end'": lambda: sid.Data(OUTPUTS.assign(end=HOURS)),
+    "index of y holds 'Q1', which cannot": lambda: sid.Data(pd.Series(1, ["Q1", "Q2"])),
     "several levels": lambda: sid.Data(pd.concat([OUTPUTS, OUTPUTS], keys=[0, 1])),
     "'level' more than once": lambda: sid.Data(PLANT[["level", "level"]]),
     "Channel 'dead' of y": lambda: fitted(OUTPUTS.assign(dead=np.nan)),

@@ -86,7 +86,8 @@ class _Times(NamedTuple):
             return None, self._rounded(ticks.mean() * tick, error * tick)
 
         # Not the very shortest step, or one stray row would make half of the record gaps.
-        short = np.quantile(ticks[:: len(ticks) // 4096 + 1], 0.1, method="lower")
+        some = ticks[:: len(ticks) // 4096 + 1]
+        short = np.partition(some, len(some) // 10)[len(some) // 10]
         step = ticks[(ticks > 0.6 * short) & (ticks < 1.55 * short)].mean()
         counts = np.maximum(np.rint(ticks / step), 1)
         step = ticks.sum() / counts.sum()

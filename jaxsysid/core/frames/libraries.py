@@ -27,14 +27,14 @@ class Pandas:
         self.frame = frame.to_frame() if self.is_series else frame
         unnamed = self.is_series and frame.name is None
         self.names = None if unnamed else self.frame.columns.tolist()
-        self.dtypes = self.frame.dtypes.tolist()
+        self.not_floats = _others(self.frame.dtypes.tolist(), np.dtype(float))
 
     def not_numbers(self) -> list[int]:
-        return [i for i, dtype in enumerate(self.dtypes) if dtype.kind not in "fiub"]
+        return [i for i, dtype in self.not_floats.items() if dtype.kind not in "fiub"]
 
     def numbers(self, columns: list[int] | None) -> np.ndarray:
-        frame = self.frame if columns is None else self.frame.take(columns, axis=1)
-        if all(isinstance(dtype, np.dtype) or dtype.kind in "OM" for dtype in set(self.dtypes)):
+        frame = self.frame if columns is None else self.frame.iloc[:, _slice_if_possible(columns)]
+        if all(isinstance(d, np.dtype) or d.kind not in "fiub" for d in self.not_floats.values()):
             return frame.to_numpy(float)
         return frame.to_numpy(float, na_value=np.nan)  # This costs a pass, even over plain floats.
 
@@ -113,17 +113,16 @@ class Polars:
         frame = frame.collect() if hasattr(frame, "collect") else frame
         self.frame = frame.to_frame() if self.is_series else frame
         self.names = None if self.is_series and not frame.name else self.frame.columns
+        self.not_floats = _others(self.frame.dtypes, sys.modules["polars"].Float64())
 
     def not_numbers(self) -> list[int]:
-        pl = sys.modules["polars"]
-        dtypes = enumerate(self.frame.dtypes)
+        pl, dtypes = sys.modules["polars"], self.not_floats.items()
         return [i for i, d in dtypes if not (d.is_float() or d.is_integer() or d == pl.Boolean)]
 
     def numbers(self, columns: list[int] | None) -> np.ndarray:
-        pl = sys.modules["polars"]
         frame = self.frame if columns is None else self.frame[:, columns]
-        if any(dtype != pl.Float64 for dtype in frame.dtypes):
-            frame = frame.cast(pl.Float64)
+        if not self.not_floats.keys().isdisjoint(self.not_floats if columns is None else columns):
+            frame = frame.cast(sys.modules["polars"].Float64)
         return frame.to_numpy()
 
     def column(self, i: int) -> Column:
@@ -180,6 +179,18 @@ class Polars:
         if times.zone is not None:
             column = column.dt.convert_time_zone(times.zone)
         return frame.insert_column(0, column)
+
+
+def _others(dtypes: list, usual: Any) -> dict[int, Any]:
+    """The columns of any other type. Comparing classes is what keeps a wide frame quick."""
+    kind = type(usual)
+    return {i: dtype for i, dtype in enumerate(dtypes) if type(dtype) is not kind}
+
+
+def _slice_if_possible(columns: list[int]) -> slice | list[int]:
+    """Neighbouring columns as a slice, which copies nothing."""
+    first, stop = columns[0], columns[0] + len(columns)
+    return slice(first, stop) if columns == list(range(first, stop)) else columns
 
 
 Library = type[Pandas] | type[Polars]

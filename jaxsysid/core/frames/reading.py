@@ -69,7 +69,7 @@ def has_column(library: Library, value: Any, name: Any) -> bool:
 
 
 def _at(names: Names, places: list[int]) -> Names:
-    return tuple(names[i] for i in places)
+    return tuple(map(names.__getitem__, places))
 
 
 def _end_columns(names: Names) -> list[tuple[int, str]]:
@@ -140,7 +140,8 @@ def _stamps(
     if time is None and index is None and not clocks:
         raise ValueError(
             f"{argument} has an index of several levels, so its rows may be of several trials. "
-            "Pass a list with one frame for each trial, indexed by time alone."
+            "Pass a list with one frame for each trial, indexed by time alone; or if read_csv made "
+            "those levels, check its separator and header."
         )
     index_is_dated = index is not None and _holds_dates(index)
     if time is None and len(dated) + index_is_dated > 1:
@@ -151,7 +152,7 @@ def _stamps(
         )
     found: list[tuple[Any, Column]]
     found = [] if time is not None else [(names[i], clocks[i]) for i in dated or clocks]
-    if index is not None and (index_is_dated or index.values.dtype.kind in "fiu"):
+    if index is not None and (index_is_dated or index.values.dtype.kind in "fiu" or not found):
         found.insert(len(dated) if time is None else 0, (label, index))
     timelines = [_timeline(library, name, column, argument) for name, column in found]
     if times := [timeline for timeline in timelines if not timeline.counts_rows]:
@@ -165,9 +166,12 @@ def _timeline(library: Library, name: Name | None, column: Column, argument: str
     words = _TIME_NAME.fullmatch(name.strip()) if isinstance(name, str) else None
     stem = words["stem"].lower() if words else None
     times = column.values
-    if times.dtype.kind == "O":
+    if times.dtype.kind == "O" and times.size:
         if not (layouts := layouts_of(times)):
-            raise ValueError(f"{where} holds text, not times. Convert it to dates or numbers.")
+            raise ValueError(
+                f"{where} holds {times[0]!r:.40}, which cannot be read as a time. Convert it to "
+                "dates or numbers, or take the rows as they come with Data(..., time=False)."
+            )
         column = parse_dates(library, times, layouts, where)
     elif stem == "date" and (layout := _digits_layout(times)):
         text = np.array([f"{x:.0f}" if x == x else None for x in times.tolist()], object)
