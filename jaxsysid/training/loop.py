@@ -79,8 +79,9 @@ def minimise(
         objective: The loss. With a validation loss, the best iterate is the one that validates
             best, among those whose loss is no higher than at the start.
         start: A pytree of float arrays.
-        optimizer: Any Optax optimiser. `None` is Levenberg-Marquardt for a `Curved` objective, and
-            L-BFGS for any other. Only those without a line search work under `grad`.
+        optimizer: Any Optax optimiser, a `LevenbergMarquardt` or an `LBFGS`. `None` is the second
+            for a `Curved` objective, and the third for any other. One with a line search, such as
+            `optax.lbfgs`, does not work under `grad`.
         max_steps: The most steps. A trial that the optimiser turns down counts as one.
         tolerance: A fall in the loss that is too small to matter.
         patience: Stop after this many steps without a larger fall. The default suits the optimiser.
@@ -97,8 +98,10 @@ def minimise(
         array([2., 3.])
     """
     max_steps = checks.count("max_steps", max_steps, minimum=0)
-    default = LevenbergMarquardt() if isinstance(objective, Curved) else LBFGS()
-    rule: Optimiser = default if optimizer is None else Optax.of(optimizer)
+    if optimizer is None:
+        optimizer = LevenbergMarquardt() if isinstance(objective, Curved) else LBFGS()
+    own = isinstance(optimizer, LevenbergMarquardt | LBFGS)
+    rule: Optimiser = optimizer if own else Optax.of(optimizer)
     limits = tolerance, np.int32(patience or rule.patience)
     if any(map(is_traced, jax.tree.leaves((objective, start, tolerance)))):
         return run(_descend, objective, start, limits, rule=rule, max_steps=max_steps)

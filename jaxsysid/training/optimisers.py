@@ -65,12 +65,13 @@ class _Base(NamedTuple):
 class LevenbergMarquardt:
     """Newton steps on the objective's curvature, damped by as much as its predictions miss."""
 
+    damping: float = 0.03  # Of the first step, relative to the curvature's diagonal.
     patience: int = 12
 
     def begin(self, start: PyTree) -> PyTree:
         x = ravel_pytree(start)[0]
         zero = jnp.zeros((), x.dtype)
-        return _Base.none(x), jnp.zeros(2 * x.shape, x.dtype), zero + 0.03, zero + 1
+        return _Base.none(x), jnp.zeros(2 * x.shape, x.dtype), zero + self.damping, zero + 1
 
     def step(self, objective: Curved, point: PyTree, memory: Any, tolerance: Array) -> Move:
         base, known, damping, promised = memory

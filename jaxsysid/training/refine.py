@@ -16,7 +16,7 @@ def refine(
     model: Any,
     data: Any,
     *,
-    objective: str = "likelihood",
+    objective: str | None = None,
     steps: int | None = None,
     free: Any = None,
     optimizer: Any = None,
@@ -35,7 +35,8 @@ def refine(
     Args:
         model: The start, such as `fit_subspace(...).model`.
         data: The record, which may have trials and gaps.
-        objective: See above. After a simulation, the noise is fitted to the errors that are left.
+        objective: By default the likelihood, or for a `Mixture` its simulation. After a
+            simulation, the noise is fitted to the errors that are left.
         steps: How far ahead `"forecast"` predicts; by default 10.
         free: What may change, among `"A"`, `"B"`, `"C"`, `"D"`, `"Q"`, `"R"`, `"S"`, `"P0"`,
             `"y_offset"` and `"u_offset"`. By default all of them, except that a model that was
@@ -56,14 +57,14 @@ def refine(
         array([[0.8]])
     """
     model = one_model(model)
-    objective = checks.choice("objective", objective, ("likelihood", "simulation", "forecast"))
+    if objective is not None:
+        objective = checks.choice("objective", objective, ("likelihood", "simulation", "forecast"))
     if objective == "forecast":
         steps = checks.count("steps", _DEFAULT_STEPS_AHEAD if steps is None else steps)
     elif steps is not None:
         raise ValueError(
-            f"steps={steps} is how far a forecast looks ahead, which means nothing to "
-            f'objective="{objective}". Pass objective="forecast", '
-            "or limit the optimiser with max_steps."
+            f"steps={steps} is how far a forecast looks ahead, so it needs that objective. "
+            'Pass objective="forecast", or limit the optimiser with max_steps.'
         )
     if max_steps is not None:
         max_steps = checks.count("max_steps", max_steps, minimum=0)
@@ -72,6 +73,6 @@ def refine(
 
 
 @functools.singledispatch
-def refiner(model: Model, data: Any, **settings: Any) -> Result:
+def refiner(model: Model, data: Any, *, objective: str | None, **settings: Any) -> Result:
     """Refine a checked model on checked data. Other types join by `refiner.register`."""
-    return refine_linear(as_model(model), data, **settings)
+    return refine_linear(as_model(model), data, objective=objective or "likelihood", **settings)

@@ -110,7 +110,7 @@ class Refinement(Result):
         stds = run(
             _response_spread, unlabelled(self.model), self._deviations(), cycles, noise=noise
         )
-        return UncertainResponse(plain.frequencies, plain.response, *stds)
+        return UncertainResponse(plain.frequencies, plain.response, *stds, labels=plain.labels)
 
     def _deviations(self) -> StateSpace:
         """Independent changes of the model, one standard deviation each, along a first axis."""
