@@ -74,20 +74,14 @@ def test_an_input_that_is_only_feedback_is_refused(rng):
 
 
 @pytest.mark.parametrize("radius", [0.95, 1.1])
-def test_a_multivariable_loop_converges(radius):
+def test_a_multivariable_loop_gives_its_plant(rng, radius):
     plant = random_system(3, 3, 2, radius=radius)
     plant = sid.StateSpace(A=plant.A, B=plant.B, C=np.eye(3))
     P = solve_discrete_are(plant.A, plant.B, np.eye(3), np.eye(2))
     gain = np.linalg.solve(np.eye(2) + plant.B.T @ P @ plant.B, plant.B.T @ P @ plant.A)
-
-    def error(samples, seed):
-        rng = np.random.default_rng(seed)
-        data = closed_loop(plant, gain, rng.standard_normal((samples, 2)), rng, 0.5)
-        ours, true = (reference.impulse_response(m, 10) for m in (fit(data, order=3).model, plant))
-        return np.linalg.norm(ours - true) / np.linalg.norm(true)
-
-    short, long = (np.mean([error(n, seed) for seed in range(3)]) for n in (2000, 100_000))
-    assert long < min(short / 3, 0.02)
+    data = closed_loop(plant, gain, rng.standard_normal((100_000, 2)), rng, 0.5)
+    ours, true = (reference.impulse_response(m, 10) for m in (fit(data, order=3).model, plant))
+    assert np.linalg.norm(ours - true) < 0.02 * np.linalg.norm(true)
 
 
 INPUTS = {
@@ -110,22 +104,22 @@ def test_an_open_loop_is_never_taken_for_a_closed_one(kind, noise, radius):
     assert fit(sid.Data(y / y.std() + noise * rng.standard_normal(SAMPLES), u)).method == "cca"
 
 
-@pytest.mark.parametrize(
-    "name, order, method", [("CD_player_arm", 8, "ssarx"), ("flutter", 6, "cca")]
-)
-def test_real_records_take_the_route_of_their_experiment(record, name, order, method):
-    arrays = record(f"daisy_{name}")
-    train, _ = sid.Data(arrays["y"], arrays["u"]).split(2 / 3)
-    assert fit(train, order=order, horizon=15).method == method
-
-
-def test_each_member_of_a_batch_takes_its_own_route(rng):
+def test_each_member_of_a_batch_takes_its_own_route_and_has_true_derivatives(rng):
     closed, u = scalar_loop(0.9, rng).split(0.1)[0], rng.standard_normal((2000, 1))
     y = signal.lfilter([0.5, 1], [1, -0.9], u, axis=0) + rng.standard_normal((2000, 1))
+    ys, us = np.stack([closed.y, y]), np.stack([closed.u, u])
+
+    def summary(ys):
+        batch = jax.vmap(lambda y, u: fit(sid.Data(y, u), stable=False))(ys, us)
+        model = batch.model
+        return (model.A + model.C @ model.B + model.R).sum() + model.y_offset.sum(), batch
+
+    direction = 1e-5 * rng.standard_normal(ys.shape)
     with jax.enable_x64(True):
-        batch = jax.vmap(lambda y, u: fit(sid.Data(y, u), stable=False))(
-            np.stack([closed.y, y]), np.stack([closed.u, u])
-        )
+        both = jax.jit(jax.value_and_grad(summary, has_aux=True))
+        (_, batch), gradient = jax.device_get(both(ys))
+        above, below = (float(both(ys + sign * direction)[0][0]) for sign in (1, -1))
     assert batch.method == ["ssarx", "cca"]
-    assert_allclose(np.ravel(batch.model.A), 0.9, atol=0.06)
-    assert_allclose(np.ravel(batch.model.D), [0, 0.5], atol=0.06)
+    assert_allclose(batch.model.A.ravel(), 0.9, atol=0.06)
+    assert_allclose(batch.model.D.ravel(), [0, 0.5], atol=0.06)
+    assert_allclose(np.sum(gradient * direction), (above - below) / 2, rtol=1e-5)

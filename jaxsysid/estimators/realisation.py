@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.linalg import epsilon, identity, least_squares, positive_or_one, symmetric
+from ..core.linalg import epsilon, identity, least_squares, positive_or_one, symmetric, whiten
 from ..core.model import StateSpace
 from ..core.routes import rarely
 from ..windows.covariance import Covariance
@@ -110,7 +110,9 @@ def _equilibrium(equations: Equations) -> tuple[Array, Array, Array]:
 
     def rest(A: Array) -> Array:
         balance = jnp.concatenate([identity(A) - A, -lever * B], axis=1)
-        return least_squares(balance, drift[:, None], eps**0.8)[:, 0]
+        # The shortest solution. Factored from the wide side, its derivative would be all rounding.
+        q, r = jnp.linalg.qr(jnp.concatenate([balance.T, eps**0.8 * identity(A)]))
+        return q[: -len(A)] @ whiten(r.T, drift[:, None])[:, 0]
 
     def leaking() -> tuple[Array, Array]:
         slower = jnp.where(unbalanced, (1 - eps**0.55) * A, A)

@@ -58,6 +58,7 @@ def ssarx_states(
 class Transition(NamedTuple):
     """One step of the state sequence, as rows whose inner products are covariances."""
 
+    past: Float[Array, "past width"]
     x: Float[Array, "n width"]
     following: Float[Array, "n width"]
     y: Float[Array, "outputs width"]
@@ -72,12 +73,11 @@ class Transition(NamedTuple):
         """Also regresses `y[t]` on `x[t]`, and with a feedthrough on `u[t]`."""
         k, p, _ = layout
         samples, n = _samples(moments, layout), len(state_map)
-        x, following = (
-            state_map @ samples[t : k + t].reshape(k * len(samples[0]), -1) for t in (0, 1)
-        )
+        past, shifted = (samples[t : k + t].reshape(state_map.shape[1], -1) for t in (0, 1))
+        x, following = state_map @ past, state_map @ shifted
         y, u = samples[k, :p], samples[k, p:]
         both = _regress(y, x, u * feedthrough)
-        return Transition(x, following, y, u, both[:, :n], both[:, n:])
+        return Transition(past, x, following, y, u, both[:, :n], both[:, n:])
 
     @property
     def innovation(self) -> Float[Array, "outputs width"]:
@@ -96,12 +96,20 @@ class Transition(NamedTuple):
         own = _unexplained(*lax.stop_gradient((self.u, self.x, self.y * ~self.D.any())))
         return jnp.any(jnp.sum(own**2, axis=1) < 64 * epsilon(own) ** 1.5)
 
+    def is_too_small(self, count: Array) -> Bool[Array, ""]:
+        """Whether the states that the model lacks cost it half as much as the noise does."""
+        noise = _unexplained(*lax.stop_gradient((self.y - self.D @ self.u, self.past)))
+        freedom = count - len(self.past)
+        return freedom * jnp.sum(self.innovation**2) > 1.5 * count * jnp.sum(noise**2)
+
     def rejects(self, other: Array, A: Array, count: Array, horizon: int) -> Bool[Array, ""]:
-        """Whether `other` predicts significantly worse than `A`, by two and a half deviations."""
+        """Whether `other` predicts worse than `A` by two and a half standard deviations."""
         O = observability(A, self.C, horizon).reshape(-1, len(A))
         excess = O @ (other - A) @ _unexplained(self.x, self.u, self.innovation)
         noise = O @ (self.following - A @ self.x - self.input_matrix(A) @ self.u)
-        return count * jnp.sum(excess**2) > 25 * jnp.sum(noise**2)
+        # Missing states show as poles at high frequencies, where the test then means nothing.
+        valid = (jnp.trace(A - other) > 0) | ~self.is_too_small(count)
+        return valid & (count * jnp.sum(excess**2) > 25 * jnp.sum(noise**2))
 
 
 def _regress(target: Float[Array, "k width"], *regressors: Array) -> Float[Array, "k regressors"]:

@@ -164,9 +164,11 @@ def _equations(
     def closed_loop() -> tuple[Equations, Array, Array]:
         transition = step()
         consistent = regressed(transition)
-        # Once the poles have been moved far, the states no longer obey the model.
-        bent = transition.rejects(A, raw, moments.count, k)
-        equations = _either("unstable", bent, simulated, consistent)
+        # Consistency is already lost if states are missing, or if the poles were moved far. The
+        # error of the model then outweighs the bias of feedback, and a simulation spreads it best.
+        rough = transition.is_too_small(moments.count)
+        rough |= transition.rejects(A, raw, moments.count, k)
+        equations = _either("rough model", rough, simulated, consistent)
         return equations, observability(A, C, k).reshape(k * p, -1), transition.lacks_excitation()
 
     return either(lambda: (simulated(), states.O, jnp.array(False)), closed_loop)
