@@ -125,17 +125,19 @@ class Refinement(Result):
                 f"The uncertainty of {size:,} parameters would take too long, and the limit is "
                 f"{_MOST_PARAMETERS:,}. Name fewer in free, or lower the order."
             )
-        return run(_deviations, *self._optimum, side=size)
+        return run(_deviations, *self._optimum, self.model.P0, side=size)
 
 
-def _deviations(loss: Likelihood, parameters: Parameters) -> StateSpace:
+def _deviations(loss: Likelihood, parameters: Parameters, P0: Array | None) -> StateSpace:
     with without_routes(*loss.ruled_out):
         point, tangents = loss.linearise(parameters)
         information = loss.curvature(point, tangents, None, _DENSITY)
     root = _inverse_root(loss.values * information)
     if "gaps" not in loss.ruled_out:
         root = _corrected_for_gaps(loss, parameters, root)
-    return jax.tree.map(lambda x: jnp.tensordot(root.T, x, 1), tangents.model)
+    deviations = jax.tree.map(lambda x: jnp.tensordot(root.T, x, 1), tangents.model)
+    # P0 is no parameter, and the start may have had none.
+    return replace(deviations, P0=None if P0 is None else jnp.zeros_like(deviations.A))
 
 
 def _inverse_root(information: Float[Array, "size size"]) -> Float[Array, "size size"]:
