@@ -78,10 +78,11 @@ def sweep_subspace(
 
     Example:
         >>> import jaxsysid as sid
-        >>> data = sid.datasets.sample(sid.datasets.random_system(4, 2), 2000)
-        >>> train, valid = data.split(0.8)
-        >>> sweep = sid.sweep_subspace(train, order=4, horizon=10, valid=valid)
-        >>> bool(sweep.ridge == sweep.ridges[sweep.error.argmin()] and sweep.error.min() < 1)
+        >>> plant = sid.datasets.random_system(4, 2, noise=0.5)
+        >>> train, valid = sid.datasets.sample(plant, 2400).split(5 / 6)
+        >>> options = {"order": 4, "horizon": 10, "steps": 7}
+        >>> sweep = sid.sweep_subspace(train, ridges=[0, 0.5, 3], valid=valid, **options)
+        >>> bool(sweep.ridge == 0 and sweep.error.max() < 1)
         True
     """
     data = as_data(data)
