@@ -1,6 +1,7 @@
 """`forecast`: the coming outputs and their uncertainty, from a history."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -14,11 +15,11 @@ from ..core.data import Data
 from ..core.frames.timeline import Timeline, Timelines
 from ..core.labels import Labels, Names, numbered
 from ..core.linalg import safe_sqrt
-from ..core.model import Model, StateSpace, as_model
+from ..core.model import Model
 from ..core.noise import variances
 from ..core.printing import Printable
 from .filtering import Filter, Summary, summarise
-from .simulate import coming_inputs, respond
+from .simulate import coming_inputs, respond, runnable
 from .start import Start, default_start, plausible_start
 from .trials import (
     PerTrial,
@@ -83,12 +84,15 @@ class Forecast(Printable):
         return {k: column + ["..."] * (len(times) > len(rows)) for k, column in table.items()}
 
 
-def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> Any:
+def forecast(model: Model, history: Any, steps: int, *, u: Any = None) -> Any:
     """Predict the `steps` samples that follow `history`.
 
     A Kalman filter takes the state from the history, which need not be the data of the fit and
     may have gaps. The standard deviation covers the noise and that state's uncertainty, but not
     the uncertainty of the model itself. The cost is `O(samples order^2 + steps order^3)`.
+
+    For a `Mixture` the filter uses sigma points. The mean is then the simulation without noise, and
+    the standard deviation is taken about it.
 
     Args:
         model: The model.
@@ -108,7 +112,7 @@ def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> A
         >>> ahead.mean.ravel().round(3), ahead.std.ravel().round(3)
         (array([1.  , 0.5 , 0.25]), array([1.   , 1.118, 1.146]))
     """
-    model = as_model(model)
+    model = runnable(model)
     history = data_for(model, history, "history")
     steps = checks.count("steps", steps)
     trials = len(history.lengths)
@@ -117,7 +121,7 @@ def forecast(model: StateSpace, history: Any, steps: int, *, u: Any = None) -> A
     )
     coming = stack_like(history, coming_inputs(model, u, steps, history))
     return continuing(
-        model, history, run_on_trials(_forecast, model, history, coming, each="trial")
+        model, history, run_on_trials(forecast_kernel, model, history, coming, each="trial")
     )
 
 
@@ -136,7 +140,9 @@ def continuing(model: Model, history: Data, forecasts: Any) -> Any:
     return PerTrial(map(label, forecasts, history.timelines, history.lengths))
 
 
-def _forecast(model: StateSpace, stacks: list[Trial], coming: list[Array]) -> list[Forecast]:
+@functools.singledispatch
+def forecast_kernel(model: Any, stacks: list[Trial], coming: list[Array]) -> list[Forecast]:
+    """The forecasts of each stack of histories, under its coming inputs."""
     filter = Filter.of(model)
     scaled, usual = filter.model, default_start(filter.model)
 

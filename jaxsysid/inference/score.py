@@ -1,5 +1,6 @@
 """`score`: how much of each output a model predicts, in percent."""
 
+import functools
 from typing import Any
 
 import jax
@@ -11,17 +12,17 @@ from ..core import checks
 from ..core.calls import run
 from ..core.doubling import finite_gramian
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
-from ..core.model import StateSpace, as_model, unlabelled
+from ..core.model import Model, StateSpace, unlabelled
 from ..core.recursion import discounted_sum, observability
 from ..core.routes import rarely
 from .filtering import in_blocks, predicted_states
-from .simulate import respond
+from .simulate import respond, runnable
 from .start import default_start, plausible_start, samples_to_set_state
 from .steps import Filter
 from .trials import Trial, data_for, deviations, each_trial, stack
 
 
-def score(model: StateSpace, data: Any, *, steps: int | None = None) -> Float[Array, " outputs"]:
+def score(model: Model, data: Any, *, steps: int | None = None) -> Float[Array, " outputs"]:
     """`100 (1 - |y - prediction| / |y - mean y|)` for each output.
 
     100 is perfect, and 0 is no better than the mean. Gaps are left out, and trials are pooled.
@@ -40,7 +41,7 @@ def score(model: StateSpace, data: Any, *, steps: int | None = None) -> Float[Ar
         >>> sid.score(model, sid.Data([4, 3, 1.5, 1.75], [1, 0, 1, 0])).round(3)
         array([100.])
     """
-    model = as_model(model)
+    model = runnable(model)
     data = data_for(model, data)
     if steps is not None or not model.n_inputs:
         steps = checks.count("steps", 1 if steps is None else steps)
@@ -53,7 +54,7 @@ def score(model: StateSpace, data: Any, *, steps: int | None = None) -> Float[Ar
     return run(_score, unlabelled(model), stack(data), steps=steps)
 
 
-def _score(model: StateSpace, stacks: list[Trial], *, steps: int | None) -> Array:
+def _score(model: Model, stacks: list[Trial], *, steps: int | None) -> Array:
     stacks = [deviations(model, trials) for trials in stacks]
     skipped = 0 if steps is None else samples_to_set_state(model) + steps - 1
     counted = [
@@ -71,17 +72,23 @@ def _score(model: StateSpace, stacks: list[Trial], *, steps: int | None) -> Arra
     level = jnp.sqrt(samples) * (jnp.abs(mean) + jnp.abs(model.y_offset))
     constant = spread <= 4 * epsilon(mean) * level
 
-    if steps is None:
-        weights = jnp.where(constant, 0, samples / jnp.where(constant, 1, spread) ** 2)
-        errors = [simulation_error(model, trials, weights) for trials in stacks]
-    else:
-        filter = Filter.of(model)
-        errors = [each_trial(lambda t: forecast_error(filter, t, steps), s) for s in stacks]
-    miss = safe_sqrt(total(errors, 2))
+    weights = jnp.where(constant, 0, samples / jnp.where(constant, 1, spread) ** 2)
+    miss = safe_sqrt(total(prediction_errors(model, stacks, weights, steps), 2))
     held = miss <= epsilon(mean) ** 0.4 * jnp.maximum(level, epsilon(mean) ** 0.25)
     percent = 100 * jnp.where(constant, held, 1 - miss / jnp.where(constant, 1, spread))
-    overflowed = jnp.isnan(percent) & jnp.isfinite(model.A).all()
+    overflowed = jnp.isnan(percent) & jnp.isfinite(jax.tree.leaves(model)[0]).all()
     return jnp.where(samples == 0, jnp.nan, jnp.where(overflowed, -jnp.inf, percent))
+
+
+@functools.singledispatch
+def prediction_errors(
+    model: Any, stacks: list[Trial], weights: Float[Array, " outputs"], steps: int | None
+) -> list[Float[Array, "stack time outputs"]]:
+    """The errors that `score` judges, on stacks of deviations from the model's offsets."""
+    if steps is None:
+        return [simulation_error(model, trials, weights) for trials in stacks]
+    filter = Filter.of(model)
+    return [each_trial(lambda t: forecast_error(filter, t, steps), s) for s in stacks]
 
 
 def forecast_error(filter: Filter, trial: Trial, steps: int) -> Float[Array, "time outputs"]:

@@ -1,6 +1,7 @@
 """`simulate`: the outputs of a model, from inputs and an initial state."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -13,14 +14,14 @@ from ..core.calls import is_traced, replace, run
 from ..core.data import Data, as_data, as_list
 from ..core.frames.timeline import Timeline
 from ..core.linalg import psd_factor
-from ..core.model import Model, StateSpace, as_model, unlabelled
+from ..core.model import Model, StateSpace, as_model, one_model, unlabelled
 from ..core.noise import regular, sensor, variances
 from ..core.recursion import linear_recursion
 from ..core.signals import refuse_other_clock
 
 
 def simulate(
-    model: StateSpace,
+    model: Model,
     u: Any = None,
     *,
     steps: int | None = None,
@@ -30,10 +31,11 @@ def simulate(
     """Run `x[t+1] = A x[t] + B u[t]`, `y[t] = C x[t] + D u[t]`, in the units of the data.
 
     Args:
-        model: The model.
+        model: The model. A `Mixture` runs its own equations.
         u: Inputs `(steps, inputs)`, or a list of trials of them. A frame is read by name.
         steps: The number of samples; by default, the length of `u`.
-        x0: The first state; by default zero, the equilibrium at the model's offsets.
+        x0: The first state; by default zero, the equilibrium at the model's offsets, or
+            the mean state of a `Mixture`.
         key: A JAX random key. With one, the model's noise is added.
 
     Returns:
@@ -45,18 +47,24 @@ def simulate(
         >>> sid.simulate(model, [1, 1, 1, 1]).ravel()
         array([0.  , 1.  , 1.5 , 1.75])
     """
-    model = as_model(model)
+    model = runnable(model)
     x0 = np.zeros(model.order) if x0 is None else as_state(model, x0)
     if isinstance(key, int):
         raise ValueError(f"key={key} is not a JAX random key. Pass jax.random.key({key}).")
     inputs = coming_inputs(model, u, steps)
     if not isinstance(inputs, list):
-        return run(_simulate, unlabelled(model), inputs, x0, key)
+        return run(simulate_kernel, unlabelled(model), inputs, x0, key)
     keys = [None] * len(inputs) if key is None else list(jax.random.split(key, len(inputs)))
-    return [run(_simulate, unlabelled(model), u, x0, k) for u, k in zip(inputs, keys, strict=True)]
+    pairs = zip(inputs, keys, strict=True)
+    return [run(simulate_kernel, unlabelled(model), u, x0, key) for u, key in pairs]
 
 
-def as_state(model: StateSpace, x0: Any) -> Float[Array, " n"]:
+def runnable(model: Any) -> Model:
+    """Check that this is one model, and give its `StateSpace` unless it has kernels of its own."""
+    return model if type(one_model(model)) in simulate_kernel.registry else as_model(model)
+
+
+def as_state(model: Model, x0: Any) -> Float[Array, " n"]:
     """Check an initial state."""
     x0 = checks.finite_array("x0", x0)
     if x0.size != model.order:
@@ -140,7 +148,9 @@ def _first_coming_row(coming: Timeline | None, past: Timeline | None) -> int:
     return row
 
 
-def _simulate(model: StateSpace, u: Array, x0: Array, key: PRNGKeyArray | None) -> Array:
+@functools.singledispatch
+def simulate_kernel(model: Any, u: Array, x0: Array, key: PRNGKeyArray | None) -> Array:
+    """A nonlinear type registers here, and with `forecast_kernel` and `prediction_errors`."""
     return respond(model, u - model.u_offset, x0, key) + model.y_offset
 
 

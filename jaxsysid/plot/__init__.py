@@ -9,11 +9,13 @@ from .diagnostics import correlations, losses, residuals, sweep
 from .forecasts import forecast
 from .modal import mode_shapes, stabilisation
 from .operators import compare_ridges, eigenvalues, operator
+from .regions import components
 from .responses import bode, impulse, step
 
 __all__ = [
     "bode",
     "compare_ridges",
+    "components",
     "correlations",
     "eigenvalues",
     "forecast",
