@@ -96,12 +96,12 @@ def _of_stack(
     transitions = powers(F, len(lags) + 1)[1]
     responses = C @ transitions[:-1]
 
-    def add_trial(sums: tuple, trial: Signals) -> tuple[tuple, tuple[Array, Array]]:
+    def add_trial(sums: tuple, trial: Signals) -> tuple[tuple, Array]:
         one = jnp.ones((size, 1), F.dtype)
         # The last regressor is silent: its recursion starts from C, and carries the first state.
         regressors = jnp.concatenate([trial.x, trial.u, one, trial.innovation, 0 * one], axis=1)
 
-        def add_chunk(carry: tuple, rows: list[Array]) -> tuple[tuple, None]:
+        def add_chunk(carry: tuple, rows: list) -> tuple[tuple, None]:
             time, leap, weight = rows
             past = regressors.at[time[:, None] - 1 - lags].get(mode="clip")
             past = jnp.where((lags < leap[:, None])[..., None], past, 0)
@@ -113,8 +113,8 @@ def _of_stack(
             )
             root = jnp.sqrt(weight[:, None] * trial.counted[time])[..., None]
             coming = trial.u.at[time[:, None] + np.arange(steps)].get(mode="clip")
-            direct = [trial.x[time], coming.reshape(len(time), -1), one[time]]
-            direct = root * jnp.concatenate(direct, axis=1)[:, None]
+            parts = [trial.x[time], coming.reshape(len(time), -1), one[time]]
+            direct = root * jnp.concatenate(parts, axis=1)[:, None]
             through = root * states.reshape(len(time), len(C), -1)
             grams = (
                 jnp.einsum("tpi,tpj->ij", through, through),

@@ -33,6 +33,8 @@ class Move(NamedTuple):
 class Optimiser(Protocol):
     """A rule for steps. It is hashable, since it is part of the compiled program."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def patience(self) -> int:
         """How many steps may pass without a gain."""
@@ -178,7 +180,7 @@ class Optax:
 def _recipe(part: Any, depth: int = 0) -> Hashable:
     """The code and constants of Optax's closures. Anything else is only equal to itself."""
     if isinstance(part, bool | int | float | str | None):
-        return type(part), part
+        return repr(part)
     if depth < 32 and isinstance(part, tuple | list):
         return type(part), *(_recipe(item, depth + 1) for item in part)
     # A user's function may read a global that has changed since.

@@ -52,7 +52,7 @@ def prepare(
 ) -> Prepared:
     """Set the loss up. The optimiser changes what is `moving`, and mending what is `free`."""
     stacks = [t._replace(u=deviations(model, t).u + model.u_offset) for t in stacks]
-    measured, samples = [seen(t) for t in stacks], sum(t.length.sum() for t in stacks)
+    measured, samples = [seen(t) for t in stacks], jnp.concatenate([t.length for t in stacks]).sum()
     y = Spread.of([t.y for t in stacks], measured)
     u = Spread.of([t.u for t in stacks], [t.is_real[..., None] for t in stacks])
 

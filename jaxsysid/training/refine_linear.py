@@ -50,7 +50,7 @@ def refine_linear(
     labels, model = labels_of(model, data), unlabelled(model)
     names = _NAMES if free is None else _free_names(free)
     moving = _moving(model, names, objective, by_default=free is None)
-    settings = dict(objective=objective, steps=steps, free=names, moving=moving)
+    settings: dict[str, Any] = dict(objective=objective, steps=steps, free=names, moving=moving)
     prepared = run(prepare, model, stack(data), gaps_in=data, by_default=free is None, **settings)
 
     ruled_out = ("gaps",) * known_complete(data.y) + ("diffuse",) * _certainly(prepared.settles)
@@ -79,7 +79,7 @@ def refine_linear(
     judged = None
     if objective != "simulation" or not _certainly(prepared.as_given):
         judged = [_judge(candidate, data, objective, steps) for candidate in (model, refined)]
-    ends = descent._replace(parameters=None, losses=(descent.losses[0], last))
+    ends = Descent(None, (descent.losses[0], last), descent.code, descent.steps)  # type: ignore[arg-type]
     result, first, last = run(_choose, model, refined, prepared, ends, judged, unknowns)
     optimum = (loss, descent.parameters) if objective == "likelihood" else None
     fit = Refinement(result.model, result.code, _history(descent.losses, first, last), optimum)
@@ -112,7 +112,7 @@ def _moving(
     model: StateSpace, names: tuple[str, ...], objective: str, by_default: bool
 ) -> tuple[str, ...]:
     """What the optimiser changes, and `P0` if it follows them."""
-    felt = _DYNAMICS if objective == "simulation" else _DYNAMICS + NOISE
+    felt: tuple[str, ...] = _DYNAMICS if objective == "simulation" else _DYNAMICS + NOISE
     # Both offsets shift the level of the outputs, so one of them is enough.
     felt = tuple(n for n in felt if getattr(model, n).size and not (by_default and n == "u_offset"))
     if not set(names) & set(felt):
