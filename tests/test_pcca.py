@@ -134,6 +134,13 @@ def test_the_state_space_is_stable_unless_the_record_grows(radius):
         assert found == pytest.approx(radius, abs=1e-3) if radius > 1 else found < 1 + 1e-6
 
 
+def test_a_plant_that_outlasts_the_horizon_keeps_its_variance():
+    plant = sid.datasets.oscillators([0.05, 0.17], damping=0.01, outputs=OUTPUTS, noise=0.5)
+    y = sample(plant, 200_000).y
+    variance = np.diag(reference.autocovariance(fit(y).model.to_state_space())[0])
+    assert_allclose(variance, y.var(0), rtol=0.1)
+
+
 @given(seed=st.integers(0, 2**16), share=st.sampled_from([0, 0.1, 0.6, 1]))
 def test_posteriors_and_predictions_are_those_of_the_joint_gaussian(y, model, seed, share):
     rng = np.random.default_rng(seed)

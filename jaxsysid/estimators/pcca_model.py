@@ -112,12 +112,12 @@ class PCCA(Model):
         """Zero: the model describes outputs alone."""
         return 0
 
-    @property
+    @property  # type: ignore[misc]
     def y_offset(self) -> Float[Array, " outputs"]:
         """The mean of each output."""
         return self.mean.mean(-2)
 
-    @property
+    @property  # type: ignore[misc]
     def u_offset(self) -> Float[Array, " 0"]:
         """Empty, as there are no inputs."""
         return self.mean[..., 0, :0]

@@ -10,8 +10,11 @@ from ..core.recursion import observability
 from ..core.routes import rarely
 from ..windows.covariance import Covariance
 from ..windows.survey import Channels
+from .cca import canonical
+from .long_memory import steady_noise
 from .pcca_factors import FUTURE, PAST, Factors, explain
 from .realisation import Equations, Layout, assemble, residual_map, shift_invariance
+from .subspace_states import States
 
 
 def state_space(factors: Factors) -> StateSpace:
@@ -40,11 +43,14 @@ def state_space(factors: Factors) -> StateSpace:
 
     A, C = rarely("unstable", outside, mirrored, lambda: A), O[:p]
     cov, mean, no = factors.covariance, factors.mean.ravel(), jnp.array(False)
-    moments = Covariance(psd_factor(cov), cov, jnp.zeros_like(mean), mean, jnp.ones(()), no)
+    moments = Covariance(psd_factor(cov), cov, jnp.zeros_like(mean), mean, jnp.array(jnp.inf), no)
     equations = Equations(A, A[:, :0], C, C[:, :0], A[0], C[:, 0])
     constants = residual_map(equations, state_map, layout) @ mean
     equations = equations._replace(drift=constants[:n], level=constants[n:])
-    return assemble(equations, O, state_map, moments, Channels(level, std, no, no), layout)
+    pairs = canonical(moments.lower, len(O), n, no)
+    states = States(pairs, O, state_map, jnp.ones(n, bool))
+    noise = steady_noise(equations, states, moments, jnp.zeros((), O.dtype), layout)
+    return assemble(equations, O, state_map, moments, Channels(level, std, no, no), layout, noise)
 
 
 def _grows(factors: Factors, A: Float[Array, "n n"], inside: Array) -> Bool[Array, ""]:

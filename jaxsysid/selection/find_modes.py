@@ -110,7 +110,7 @@ def find_modes(
         poles = decomposition.poles(orders)
         # The margin lets a mode just under the limit keep the poles just over it.
         candidates = np.flatnonzero(np.abs(_damping(poles.rate)) < 1.5 * max_damping)
-        groups = persistent_groups(poles.take(candidates), len(orders), moments.count)
+        groups = persistent_groups(poles.take(candidates), len(orders), moments.windows)
         groups = [candidates[members] for members in groups]
         return _summarise(decomposition, poles, groups, back, data, max_damping)
 
@@ -128,11 +128,11 @@ def _checked(data: Any) -> Data:
 
 
 def _refuse_too_few(moments: WindowMoments, data: Data) -> None:
-    if moments.count <= len(moments.cov) + 1:
+    if moments.windows <= len(moments.cov) + 1:
         raise ValueError(
             f"y has too few samples to find modes at horizon={moments.layout.horizon}: its "
             f"{sum(data.lengths)} samples of {data.n_outputs} channels, less any gaps, give "
-            f"{moments.count} windows of {len(moments.cov)} values, so noise would pass for modes. "
+            f"{moments.windows} windows of {len(moments.cov)} values, so noise would pass for modes. "
             "Pass a longer record or a shorter horizon. Arrays are (time, channel)."
         )
 

@@ -54,9 +54,10 @@ class Decomposition:
         future, past_part = self.U.T @ white_future, Vt @ white_past / self.S[:, None]
         self.future_cov, self.past_cov = future @ future.T, past_part @ past_part.T
 
+        # The norm of a random matrix at one frequency, and a margin for the best frequency.
         signals = max(len(variances) / k, 1)
-        reach = np.sqrt(signals) + np.sqrt(signals + m) + np.sqrt(np.log(k * 50))
-        self.noise_level = float(np.tanh(reach * np.sqrt(2 / 3 * k / moments.count)))
+        reach = np.sqrt(signals) + np.sqrt(signals + m) + 1
+        self.noise_level = float(np.tanh(reach * np.sqrt(k / moments.windows)))
 
     def significant_states(self) -> int:
         """How many canonical pairs correlate more than noise would."""

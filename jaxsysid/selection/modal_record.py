@@ -23,7 +23,7 @@ class WindowMoments(NamedTuple):
 
     cov: Float[np.ndarray, "width width"]
     layout: Layout
-    count: int
+    windows: int
     overlap: Float[np.ndarray, " horizon"]  # The share of the windows with another this far on.
 
 
@@ -88,9 +88,9 @@ def window_moments(data: Data, horizon: int) -> WindowMoments:
     """The moments of the outputs as they are, and of the inputs standardised."""
     layout = Layout(horizon, data.n_outputs, data.n_inputs)
     cov, complete = run(_window_moments, pack(data), side=len(layout.columns), layout=layout)
-    count = np.count_nonzero(complete)
+    count = int(np.count_nonzero(complete))
     pairs = [np.count_nonzero(complete[lag:] & complete[: -lag or None]) for lag in range(horizon)]
-    return WindowMoments(cov, layout, count, np.array(pairs) / max(count, 1))
+    return WindowMoments(np.asarray(cov), layout, count, np.array(pairs) / max(count, 1))
 
 
 def _window_moments(record: Record, *, layout: Layout) -> tuple[Array, Bool[Array, " time"]]:

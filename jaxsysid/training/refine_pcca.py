@@ -13,7 +13,7 @@ from ..core.result import Result, Status, deliver, first_failure, seal
 from ..estimators.pcca_likelihood import Tally, read_windows
 from ..estimators.pcca_model import PCCA, check_noise, windowed_data_for
 from ..windows.survey import Channels
-from .loop import Descent, minimise
+from .loop import minimise
 from .pcca_objective import Parameters, WindowObjective, set_up
 
 _NAMES = ("F1", "F2", "Psi1", "Psi2", "mean")
@@ -90,7 +90,7 @@ def refine_pcca(
     )
     descent = minimise(objective, start, optimizer=optimizer, max_steps=max_steps, tolerance=1e-7)
     # The losses stay outside, since their number varies and would recompile the kernel.
-    end = run(_conclude, objective, descent._replace(losses=None), failure)
+    end = run(_conclude, objective, descent.parameters, descent.code, failure)
     return deliver(replace(end, losses=descent.losses), data, _explain)
 
 
@@ -135,7 +135,9 @@ def _prepare(
     return *set_up(model.factors(), tally, channels, prior, band, free), failure
 
 
-def _conclude(objective: WindowObjective, descent: Descent, failure: Array) -> PCCARefinement:
-    model = PCCA.of(objective.factors(descent.parameters))
-    code = jnp.where(failure > 0, failure, descent.code)
-    return seal(PCCARefinement(model, code, descent.losses, objective.strength))
+def _conclude(
+    objective: WindowObjective, parameters: Parameters, code: Array, failure: Array
+) -> PCCARefinement:
+    model = PCCA.of(objective.factors(parameters))
+    code = jnp.where(failure > 0, failure, code)
+    return seal(PCCARefinement(model, code, jnp.zeros(0), objective.strength))
