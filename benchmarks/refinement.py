@@ -128,7 +128,7 @@ def whittle_bound(plant, samples):
 def bound(samples=4000, repeats=200):
     import jaxsysid as sid
 
-    plant = sid.datasets.oscillators([0.05, 0.17], damping=0.05, outputs=2, noise=0.5)
+    plant = sid.datasets.oscillators([0.05, 0.17], damping=0.05, outputs=2, noise=0.05)
     truth = np.r_[sid.modes(plant).frequency, sid.modes(plant).damping]
     print("| gaps | | frequency 1 | frequency 2 | damping 1 | damping 2 |\n" + "|---" * 6 + "|")
     for share in (0, 0.2):
