@@ -85,9 +85,9 @@ def to_continuous(model: Any) -> ContinuousStateSpace:
     balanced, (unit, _) = matrix_balance(A, permute=False, separate=True)
     rate = _real_logarithm(balanced) / model.dt
     drive = np.linalg.solve(_held(rate, model.dt)[1], B / unit[:, None])
-    offsets = (np.array(x, float) for x in (model.y_offset, model.u_offset))
+    y_offset, u_offset = (np.array(x, float) for x in (model.y_offset, model.u_offset))
     A, B = rate * unit[:, None] / unit, drive * unit[:, None]
-    return ContinuousStateSpace(A, B, C, D, *offsets, model.labels)  # type: ignore[call-arg]
+    return ContinuousStateSpace(A, B, C, D, y_offset, u_offset, model.labels)
 
 
 def _real_logarithm(A: np.ndarray) -> np.ndarray:
@@ -222,8 +222,8 @@ def _imported(matrices: tuple, own: Any, dt: float | None, **names: Any) -> Stat
                 "system is in continuous time, and models are discrete. Pass dt to sample it under "
                 "a zero-order hold."
             )
-        matrices = model.A, model.B, model.C, model.D, model.y_offset, model.u_offset
-        return ContinuousStateSpace(*matrices, model.labels).to_discrete(dt)
+        fields = {f.name: getattr(model, f.name) for f in dataclasses.fields(ContinuousStateSpace)}
+        return ContinuousStateSpace(**fields).to_discrete(dt)
     dt = sampling_interval(float(own) if dt is None else dt)
     if own is not True and not math.isclose(dt, own):
         raise ValueError(

@@ -20,13 +20,22 @@ from .core.labels import Labels
 from .core.model import StateSpace
 from .estimators.pcca_model import PCCA
 from .interop import ContinuousStateSpace
+from .mixture.blend import Blend
+from .mixture.em import Regimes
+from .mixture.model import Mixture
+from .windows.accumulation import Totals
+from .windows.moments import Moments
+from .windows.scatter import Running, Scatter
 
 FORMAT_VERSION = 1
 
 # All that a file can make `load` build. Files hold these names and those of the fields, so
 # renaming either takes a new format version.
-_MODELS = {kind.__name__: kind for kind in (StateSpace, ContinuousStateSpace, PCCA)}
-_TYPES = _MODELS | {kind.__name__: kind for kind in (Labels,)}
+_KINDS = StateSpace, ContinuousStateSpace, PCCA, Mixture, Moments
+_MODELS: dict[str, Any] = {kind.__name__: kind for kind in _KINDS}
+_TYPES: dict[str, Any] = _MODELS | {
+    kind.__name__: kind for kind in (Labels, Blend, Regimes, Totals, Scatter, Running)
+}
 
 # What a damaged archive, array or description can raise on its way through the libraries.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
@@ -167,12 +176,10 @@ def _build(description: Any, archive: zipfile.ZipFile) -> Any:
     if differing := set(description["fields"]) ^ set(_fields(kind)):
         raise ValueError(f"the fields of its {kind.__name__} differ in {sorted(differing)}")
     fields = {name: _build(x, archive) for name, x in description["fields"].items()}
+    if issubclass(kind, tuple):
+        return kind(**fields)
     # Constructors would convert the arrays, and refuse a batch.
-    return (
-        replace(object.__new__(kind), **fields)
-        if dataclasses.is_dataclass(kind)
-        else kind(**fields)
-    )
+    return replace(object.__new__(kind), **fields)
 
 
 def _build_array(description: dict[str, Any], archive: zipfile.ZipFile) -> Any:

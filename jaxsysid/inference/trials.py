@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 
     y: Float[Array, "*stack time outputs"]
     u: Float[Array, "*stack time inputs"]
-    length: Int[Array, "*stack"]
+    length: Int[Array | np.ndarray, "*stack"]
 
     @property
     def is_real(self) -> Bool[Array, "*stack time"]:
@@ -182,7 +182,7 @@ def run_on_trials(
         result = run(kernel, model, stack(data), *args, gaps_in=data, **static)
         return unstack(data, result, per_sample=each == "sample") if each else result
     # Outside the compiled program, adding and removing the axis would each copy a JAX array.
-    trial = Trial(y, u, np.array(len(y), np.int32))  # type: ignore[arg-type]
+    trial = Trial(y, u, np.array(len(y), np.int32))
     result = run(
         _on_lone_trial, model, trial, *args, gaps_in=data, inner=kernel, each=each, **static
     )

@@ -59,7 +59,7 @@ class Panels(NamedTuple):
 
     def note(self, *choices: "Choice") -> None:
         """Say what the figure leaves out."""
-        parts = [f"{len(c.places)} of {c.count:,} {c.kind}" for c in choices if c.shortened]
+        parts = [f"{len(c.places)} of {c.total:,} {c.kind}" for c in choices if c.shortened]
         if parts and self.own:
             self.grid[0, 0].figure.suptitle("The first " + " and ".join(parts), fontsize="medium")
         elif parts:
@@ -81,8 +81,8 @@ def panels(ax: Any, rows: int, columns: int, size: tuple[float, float], **sharin
             f"ax holds {given.size} {'axes' if is_axes else 'things that are not axes'}, but this "
             f"figure has {rows} x {columns} panels. Pass those of plt.subplots({rows}, {columns})."
         )
-    given = given.reshape(rows if given.size > 1 else 1, -1)
-    return Panels(np.broadcast_to(given, (rows, columns)), ax, own=False)
+    grid = given.reshape(rows if given.size > 1 else 1, -1)
+    return Panels(np.broadcast_to(grid, (rows, columns)), ax, own=False)
 
 
 def panel(ax: Any, size: tuple[float, float] = (5.5, 3.2)) -> Any:
@@ -96,7 +96,7 @@ class Choice(NamedTuple):
     kind: str
     places: list[int]
     names: list[str]
-    count: int
+    total: int
     shortened: bool
 
 

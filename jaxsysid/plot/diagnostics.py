@@ -138,7 +138,7 @@ def residuals(
 
     for row, i in enumerate(rows.places):
         limit = found.autocorrelation_limit[:, i]
-        parts = [("With itself", found.lags, auto[:, i], limit, found.whiteness_p[i])]
+        parts: list[tuple] = [("With itself", found.lags, auto[:, i], limit, found.whiteness_p[i])]
         for j, name in zip(columns.places, columns.names, strict=True):
             cross, limit = found.cross_correlation[:, i, j], found.cross_correlation_limit[i, j]
             parts += [(f"With {name}", found.cross_lags, cross, limit, found.independence_p[i, j])]

@@ -166,8 +166,8 @@ def _chosen_part(
             kind="innovations", names=[text(names[j]) for j in columns.places]
         )
         B, D = model.K[:, columns.places], np.equal.outer(rows.places, columns.places)
-    A, B, C = (np.asarray(x) for x in (model.A, B, np.asarray(model.C)[rows.places]))
-    return StateSpace(A=A, B=B, C=C, D=D, dt=model.dt), rows, columns
+    C = np.asarray(model.C)[rows.places]
+    return StateSpace(A=np.asarray(model.A), B=np.asarray(B), C=C, D=D, dt=model.dt), rows, columns
 
 
 def _settling_steps(model: StateSpace) -> int:
