@@ -105,8 +105,9 @@ def choose_settings(
         return settings, Choice(least_order, None, aic)
     order, criterion = choose_order(record, settings)
     if np.isinf(criterion).all():
-        refuse_infinities(data)
-        refuse_empty_channels(data)
+        if isinstance(data, Data):
+            refuse_infinities(data)
+            refuse_empty_channels(data)
         raise ValueError(
             f"y has too few samples to choose an order at horizon={horizon}: its "
             f"{sum(data.lengths)} samples, less any gaps, give no more windows than a window has "

@@ -54,7 +54,8 @@ class Observed(NamedTuple):
         moments: Covariance, channels: Channels, record: Record | None, settings: Settings
     ) -> "Observed":
         """From moments without a ridge."""
-        layout, feedback = settings.layout, False
+        layout = settings.layout
+        feedback: Array | bool = False
         if layout.inputs and settings.method != "cca":
             feedback = shows_feedback(moments, layout, record, channels, settings.feedthrough)
         return Observed(moments, channels, record, feedback, Halves.given_inputs(moments, layout))
