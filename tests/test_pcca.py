@@ -195,7 +195,7 @@ def test_the_likelihood_sums_every_window_and_marginalises_gaps(rng, y, model):
 def test_the_closed_form_is_where_the_gradient_vanishes(y, model):
     def gradient(model):
         with jax.enable_x64():
-            slope = jax.grad(lambda model: model.log_likelihood(y))(model)
+            slope = jax.device_get(jax.grad(lambda model: model.log_likelihood(y))(model))
         unit = np.tile(UNITS, HORIZON)[:, None]
         parts = [slope.F1 * unit, slope.F2 * unit, slope.mean * UNITS]
         parts += [slope.Psi1 * unit * unit.T, slope.Psi2 * unit * unit.T]

@@ -132,8 +132,8 @@ def _refuse_too_few(moments: WindowMoments, data: Data) -> None:
         raise ValueError(
             f"y has too few samples to find modes at horizon={moments.layout.horizon}: its "
             f"{sum(data.lengths)} samples of {data.n_outputs} channels, less any gaps, give "
-            f"{moments.windows} windows of {len(moments.cov)} values, so noise would pass for modes. "
-            "Pass a longer record or a shorter horizon. Arrays are (time, channel)."
+            f"{moments.windows} windows of {len(moments.cov)} values, so noise would pass for "
+            "modes. Pass a longer record or a shorter horizon. Arrays are (time, channel)."
         )
 
 
