@@ -131,9 +131,18 @@ def test_the_likelihood_passes_the_truth_and_its_error_bars_match_the_scatter():
     assert_allclose(fits[0].std(lambda m: m.A[0, 1]) ** 2, fits[0].covariance[1, 1])
 
 
+def test_a_forecast_from_a_guess_passes_the_truth_at_its_own_horizon():
+    data = draw()
+    fit = sid.refine(GUESS, data, objective="forecast", steps=3)
+    reached = sid.score(fit.model, data, steps=3).mean()
+    assert 0 < reached - sid.score(PLANT, data, steps=3).mean() < 1
+    assert_allclose(fit.losses[-1], np.log(1 - reached / 100))
+    assert len(fit.losses) < 50
+
+
 def test_the_curvature_of_a_forecast_is_that_of_a_dense_jacobian(rng):
     data, steps, K = draw(samples=40), 3, 0.1 * rng.standard_normal((2, 2))
-    flat, unravel = ravel_pytree((PLANT, K))
+    unravel = ravel_pytree((PLANT, K))[1]
     flat = np.concatenate([np.ravel(x) for x in jax.tree.leaves((PLANT, K))] + [np.zeros(2)])
     sizes = np.cumsum([x.size for x in jax.tree.leaves((PLANT, K))])
 

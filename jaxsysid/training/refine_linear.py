@@ -56,9 +56,14 @@ def refine_linear(
     ruled_out = ("gaps",) * known_complete(data.y) + ("diffuse",) * _certainly(prepared.settles)
     loss: Any = replace(prepared.loss, ruled_out=ruled_out)
     curved = optimizer is None and _curvature_side(model, prepared.start, steps) <= MOST_CURVED
+    start = prepared.start
+    if curved and (steps or 1) > 1 and _certainly(~model.S.any()):
+        # A start that no fit made may be rough, and far forecasts have more local optima.
+        near = replace(loss, steps=1)
+        start = minimise(near, start, max_steps=50, tolerance=prepared.tolerance).parameters
     descent = minimise(
         loss if curved else FirstOrder(loss),
-        prepared.start,
+        start,
         optimizer=optimizer,
         max_steps=(200 if curved else 2000) if max_steps is None else max_steps,
         tolerance=prepared.tolerance,
