@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
     def corrected(self, innovation: Float[Array, " outputs"]) -> Float[Array, " n"]:
         """The next state."""
-        return self.x + _times(self.gain, innovation)
+        return jnp.clip(self.x + _times(self.gain, innovation), -_STATE_LIMIT, _STATE_LIMIT)
 
 
 class Blend(NamedTuple):

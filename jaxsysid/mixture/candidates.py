@@ -24,7 +24,7 @@ EM_RESTARTS = 4
 # The sharpness, the slowness and the solution to skip, for each call of `align`.
 _ALIGNMENTS = (0.4, 0, 0), (0.5, 1, 1), (0.85, 1, 1), (0.85, 1, 2), (0.6, 4, 0), (0.85, 4, 0)
 _CLUSTERINGS = 6
-_SOFTNESS = 2.0, 10.0  # Of aligned and of clustered gates. Soft ones extrapolate more smoothly.
+_SOFTNESS = 2.0, 10.0  # Of gates from EM and from k-means. Soft ones extrapolate more smoothly.
 _PENALTIES = (1e-3, 1e-6)
 
 _STARTS = ("aligned",) * len(_ALIGNMENTS) + ("clustered",) * _CLUSTERINGS
@@ -87,22 +87,29 @@ def candidates(
 
     pasts = jnp.stack([windows[:, :horizon], windows[:, 1 : horizon + 1]]).reshape(2, len(y), -1)
     local, evidence = local_states(clustering, pasts, layout.past)
-    aligned, overlapping = lax.map(
-        lambda settings: align(local, evidence, real, *settings), jnp.array(_ALIGNMENTS, y.dtype)
-    )
-    memberships = jnp.concatenate([overlapping * real[:, None], partitions])
+    # Inputs move the true state quickly too, which makes slowness a poor guide.
+    alignments = np.array(_ALIGNMENTS) * [1, 0.03 if layout.inputs else 1, 1]
+
+    def aligned_state(settings: Array) -> tuple[Array, Array, Array]:
+        states, overlapping = align(local, evidence, real, *settings)
+        return states, overlapping * real[:, None], k_means(states[0], real, draws[0])
+
+    aligned, overlapping, regions = lax.map(aligned_state, alignments.astype(y.dtype))
+    partitions = jnp.concatenate([regions, partitions])
     used = real & (in_rows(lanes.fold) != FOLDS - 1)[middle]
     on_path = in_rows(lanes.settled & ~lanes.last)[middle]
 
     def start(index: Array) -> Blend:
         which, strength = jnp.divmod(index, len(_PENALTIES))
-        is_aligned, members = which < len(_ALIGNMENTS), memberships[which]
-        members = jnp.where(is_aligned, members, members[:, renumbering(members, overlapping[-1])])
+        is_aligned, members = which < len(_ALIGNMENTS), partitions[which]
+        # No linear gate parts two regimes with one centre, so an aligned state tries both ways.
+        by_em = is_aligned & (strength == 0)
+        members = members[:, renumbering(members, overlapping[-1])]
         states = jnp.where(is_aligned, aligned[which], x)
         gates = linear_gates(
             jnp.concatenate([states[0], u], axis=1),
-            members * (clustering.regimes.shares > 0),
-            jnp.where(is_aligned, *_SOFTNESS).astype(y.dtype),
+            jnp.where(by_em, overlapping[which], members) * (clustering.regimes.shares > 0),
+            jnp.where(by_em, *_SOFTNESS).astype(y.dtype),
         )
         penalty = jnp.array(_PENALTIES, y.dtype)[strength]
         return regress(gates, states, y, u, used & (is_aligned | on_path), penalty)

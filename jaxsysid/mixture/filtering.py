@@ -65,7 +65,7 @@ def filter_states(
         R = jnp.linalg.qr(jnp.concatenate([rows * kept, extra]), mode="r")
         innovation = whiten(R[:p, :p].T, jnp.where(seen, y - centre.y, 0)[:, None])
         change = jnp.sum(innovation * R[:p, p:], axis=0)
-        following = Belief(points[0, p : p + n] + change[:n], R[p : p + n, p : p + n])
+        following = Belief(centre.x + change[:n], R[p : p + n, p : p + n])
         variance = jnp.sum(rows[:, :p] ** 2, axis=0)
         link = R[p : p + n, p + n :]
         return following, Filtered(centre.y, variance, belief.mean + change[n:], following, link)

@@ -103,8 +103,8 @@ class Run(NamedTuple):
 
     def diverges(self, lanes: Lanes) -> Bool[Array, ""]:
         """Whether it strays far beyond anything in the record."""
-        worst = jnp.max(jnp.where(lanes.scored, jnp.abs(self.errors), 0))
-        return ~(worst <= _RUNAWAY * jnp.maximum(jnp.abs(lanes.y).max(), 1))
+        near = jnp.abs(self.errors) <= _RUNAWAY * jnp.maximum(jnp.abs(lanes.y).max(), 1)
+        return jnp.any(lanes.scored & ~near)
 
 
 def follow(blend: Blend, lanes: Lanes, steps: Int[Array, ""], ahead: bool = False) -> Run:

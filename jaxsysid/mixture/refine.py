@@ -75,7 +75,8 @@ def refine_mixture(
     labels, model = labels_of(model, data), unlabelled(model)
 
     curved = optimizer is None and sum(x.size for x in model._blend) <= _MOST_CURVED
-    brief, full = (12, 40) if curved else (120, 2000)
+    folds, brief = (FOLDS, 12) if sum(data.lengths) <= _SHORT else (1, 8)
+    brief, full = (brief, 40) if curved else (10 * brief, 2000)
     full = full if max_steps is None else max_steps
 
     def descend(task: _Task, most: int, label: str, tolerance: float = 1e-5) -> Descent:
@@ -90,7 +91,6 @@ def refine_mixture(
         blend = descend(task, brief, "choosing the penalty").parameters
         return run(Walk.after, walk, blend, run(judge, task.loss, blend))
 
-    folds = FOLDS if sum(data.lengths) <= _SHORT else 1
     settings = np.int32(steps), np.bool_(objective == "likelihood")
     loss, walk = run(
         _prepare, model, pack(data), *settings, gaps_in=data, ahead=steps > 1, folds=folds
