@@ -2,6 +2,7 @@
 
 import logging
 import os
+from functools import partial
 
 os.environ["TQDM_DISABLE"] = "1"  # pyOMA2 would draw a progress bar in every call.
 
@@ -34,6 +35,13 @@ def pydmd(x, **settings):
     from pydmd import DMD
 
     return DMD(**settings).fit(x.T).operator.as_numpy_array
+
+
+def pyoma(y, horizon, order, method):
+    from pyoma2.functions import ssi
+
+    hankel = ssi.build_hank(y.T, y.T, horizon, method)[0]
+    return ssi.SSI_fast(hankel, horizon, order, step=order)[1][-1]
 
 
 def dmd_tall():
@@ -96,17 +104,15 @@ def outputs_only(samples, outputs, horizon, order, target):
     plant = random_system(order, outputs)
     y = sample(plant, samples).y
 
-    def pyoma(method):
-        from pyoma2.functions import ssi
-
-        hankel = ssi.build_hank(y.T, y.T, horizon, method)[0]
-        return ssi.SSI_fast(hankel, horizon, order, step=order)[1][-1]
-
+    peers = [
+        Peer(f"pyOMA2 {method}", partial(pyoma, y, horizon, order, method), target, "pyoma2")
+        for method in ("cov_R", "cov")
+    ]
     return Job(
         f"subspace, {samples:,} x {outputs}, horizon {horizon}, order {order}",
         (y,),
         lambda y: sid.fit_subspace(y, order=order, horizon=horizon),
-        [Peer(f"pyOMA2 {m}", lambda m=m: pyoma(m), target, "pyoma2") for m in ("cov_R", "cov")],
+        peers,
         as_near_the_truth(plant),
     )
 

@@ -203,8 +203,8 @@ def switching():
     rng = np.random.default_rng(0)
     regime = np.repeat(np.arange(30) % 2, rng.integers(100, 300, 30))[:SAMPLES]
     z, path = 0j, []
-    for pole, kick in zip(0.9 * np.exp(0.3j + 0.7j * regime), rng.normal(size=(SAMPLES, 2))):  # noqa: B905
-        z = pole * z + complex(*kick)
+    for pole in 0.9 * np.exp(0.3j + 0.7j * regime):
+        z = pole * z + complex(*rng.standard_normal(2))
         path.append((z.real, z.imag))
     y = path + 0.3 * rng.standard_normal((SAMPLES, 2))
     return regime, y, sid.fit_mixture(y, **SHAPE | {"components": 2}, key=KEY).model
@@ -282,7 +282,7 @@ def test_a_mixture_is_saved_printed_and_drawn(fit, model, tmp_path):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     ax = sid.plot.components(model, TEST)
     x = model.states(TEST)
-    strongest = model.gates(x, TEST.u).argmax(1)
+    strongest = (model.gates(x, TEST.u) / model.shares).argmax(1)
     for points in ax.collections:
         assert_allclose(points.get_offsets(), x[strongest == int(points.get_label())])
     assert sum(len(points.get_offsets()) for points in ax.collections) == SAMPLES

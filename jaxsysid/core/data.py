@@ -140,7 +140,7 @@ def as_data(data: Any, name: str = "y", like: Labels | None = None) -> Data:
     """
     if isinstance(data, Labelled) and not isinstance(data, Data):
         raise ValueError(
-            f"{name} is a {type(data).__name__}, but this needs the record itself. Pass its samples."
+            f"{name} is a {type(data).__name__}, but this needs the record itself. Pass that."
         )
     outputs, inputs = (like.outputs, like.inputs) if like else (None, None)
     if not isinstance(data, Data):

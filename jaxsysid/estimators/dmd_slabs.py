@@ -102,7 +102,8 @@ def _own_rows(
 
 
 def _with_rows(fit: DMDFit, rows: _Rows, Q: Array) -> DMDFit:
-    model = replace(fit.model, C=rows.C, Q=Q, R=rows.R, S=rows.S.T, y_offset=rows.offset)
+    D = rows.C[:, :1] * np.zeros(fit.model.n_inputs, rows.C.dtype)
+    model = replace(fit.model, C=rows.C, D=D, Q=Q, R=rows.R, S=rows.S.T, y_offset=rows.offset)
     return replace(fit, model=model, _gains=rows.K.T)
 
 

@@ -12,7 +12,7 @@ from ..core import checks
 from ..core.calls import run
 from ..core.doubling import finite_gramian
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
-from ..core.model import Model, StateSpace, unlabelled
+from ..core.model import StateSpace, unlabelled
 from ..core.recursion import discounted_sum, observability
 from ..core.routes import rarely
 from .filtering import in_blocks, predicted_states
@@ -22,7 +22,7 @@ from .steps import Filter
 from .trials import Trial, data_for, deviations, each_trial, stack
 
 
-def score(model: Model, data: Any, *, steps: int | None = None) -> Float[Array, " outputs"]:
+def score(model: Any, data: Any, *, steps: int | None = None) -> Float[Array, " outputs"]:
     """`100 (1 - |y - prediction| / |y - mean y|)` for each output.
 
     100 is perfect, and 0 is no better than the mean. Gaps are left out, and trials are pooled.
@@ -54,7 +54,7 @@ def score(model: Model, data: Any, *, steps: int | None = None) -> Float[Array, 
     return run(_score, unlabelled(model), stack(data), steps=steps)
 
 
-def _score(model: Model, stacks: list[Trial], *, steps: int | None) -> Array:
+def _score(model: Any, stacks: list[Trial], *, steps: int | None) -> Array:
     stacks = [deviations(model, trials) for trials in stacks]
     skipped = 0 if steps is None else samples_to_set_state(model) + steps - 1
     counted = [

@@ -121,4 +121,4 @@ def cluster(
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(improve, seeds)[2])
     start = seeds, jnp.array(-jnp.inf, windows.dtype), nothing, jnp.array(True)
     state, objectives = lax.scan(advance_or_skip, start, length=ROUNDS)
-    return Clustering(*state[2], objectives)
+    return Clustering(state[2][0], state[2][1], objectives)

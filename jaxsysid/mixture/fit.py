@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.data import Data, as_data
+from ..core.labels import Labels
 from ..core.linalg import epsilon
 from ..core.model import StateSpace, unlabelled
 from ..core.record import Record, pack
@@ -145,7 +146,9 @@ def _fit_mixture(
 
     offsets, scales = (jnp.split(x, [record.n_outputs]) for x in (channels.mean, channels.scale))
     unset: Any = None
-    draft = Mixture(blend, unset, clustering.regimes, unset, unset, *offsets, *scales)
+    draft = Mixture(
+        blend, unset, clustering.regimes, unset, unset, *offsets, *scales, labels=Labels()
+    )
     model = calibrated(draft, blend, lanes, follow(blend, lanes, jnp.int32(1)))
     code = first_failure(
         {

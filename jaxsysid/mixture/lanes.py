@@ -51,7 +51,7 @@ def lay_out(record: Record, mean: Array, scale: Array, horizon: int) -> Lanes:
     real = row < total
     y, u = jnp.split(record.rows(row, mean) / scale, [record.n_outputs], axis=1)
     if record.n_inputs:
-        u = rarely("gaps", (jnp.isnan(u) & real[:, None]).any(), lambda u=u: bridge(u), lambda: u)
+        u = rarely("gaps", (jnp.isnan(u) & real[:, None]).any(), lambda: bridge(u), lambda: u)
     seen = jnp.isfinite(y)
 
     trial = jnp.minimum(jnp.searchsorted(record.ends, row, side="right"), len(record.ends) - 1)
@@ -161,4 +161,6 @@ def normal_equations(
         lambda x: x.reshape(time // rows, rows, *x.shape[1:]), (run, lanes, counted)
     )
     shapes = (width, k * n, size), (size,), (size, size)
-    return lax.scan(add, tuple(jnp.zeros(s, flat.dtype) for s in shapes), chunks)[0][1:]
+    nothing = tuple(jnp.zeros(shape, flat.dtype) for shape in shapes)
+    _, gradient, curvature = lax.scan(add, nothing, chunks)[0]
+    return gradient, curvature

@@ -41,7 +41,7 @@ class Mixture(Model):
     u_offset: Float[Array, " inputs"]
     y_scale: Float[Array, " outputs"]
     u_scale: Float[Array, " inputs"]
-    labels: Labels = eqx.field(static=True, default=Labels())
+    labels: Labels = eqx.field(static=True, kw_only=True)
 
     @property
     def components(self) -> int:
@@ -156,11 +156,14 @@ class Mixture(Model):
     def _table(self) -> dict[str, Any]:
         if self.shares.ndim > 1 or not printing.is_concrete(self.shares):
             return {}
+        from scipy.special import softmax
+
         maps, n = np.asarray(self._blend.maps, float), self.order
         if not np.isfinite(maps).all():
             return {}
         z = np.column_stack([np.asarray(self._centres), np.ones(len(maps))])
-        levels = np.einsum("cij,cj->ci", maps[:, n:], z) * self.y_scale + self.y_offset
+        weights = softmax(z @ np.asarray(self._blend.gates).T, axis=1)
+        levels = np.einsum("kc,cij,kj->ki", weights, maps[:, n:], z) * self.y_scale + self.y_offset
         columns = {"share": np.round(np.asarray(self.shares, float), 3)}
         columns |= {
             f"at {name}": y for name, y in zip(self.output_names[:3], levels.T, strict=False)

@@ -83,7 +83,7 @@ def refine_mixture(
         # Most descents start near a solution, where the usual first damping only wastes steps.
         rule = LevenbergMarquardt(damping=1e-6) if curved else optimizer
         loss = task.loss if curved else FirstOrder(task.loss)
-        settings = dict(max_steps=min(most, full), tolerance=tolerance, label=label)
+        settings: dict[str, Any] = dict(max_steps=min(most, full), tolerance=tolerance, label=label)
         return minimise(loss, task.start, optimizer=rule, **settings)
 
     def try_penalty(walk: Walk) -> Walk:

@@ -20,6 +20,8 @@ def components(
 ) -> Any:
     """Draw the states along a record, each in the colour of its strongest component.
 
+    A gate's strength is taken relative to its share, since a soft one may nowhere be the largest.
+
     Args:
         model: A `Mixture`.
         data: The record. Of a long one, an even sample is drawn.
@@ -40,13 +42,14 @@ def components(
     y, u = (np.concatenate(signal) for signal in zip(*data.trials, strict=True))
     x = np.concatenate(as_list(model.states(data)))
     if by == "gates":
-        weights = model.gates(x, np.where(np.isnan(u), model.u_offset, u))
+        gates = model.gates(x, np.where(np.isnan(u), model.u_offset, u))
+        weights = np.asarray(gates / np.where(model.dropped, 1, model.shares))
     else:
         weights = np.concatenate(as_list(model.responsibilities(data)))
 
     shown = slice(None, None, -(-len(x) // _MOST_POINTS))
     points = np.column_stack([x[:, chosen.places], y[:, 0]])[shown, :2]
-    strongest = np.asarray(weights)[shown].argmax(1)
+    strongest = weights[shown].argmax(1)
     colours = matplotlib("pyplot").get_cmap("tab10" if model.components <= 10 else "tab20")
     axes = panel(ax, (4.6, 3.8))
     for index in np.unique(strongest):

@@ -10,7 +10,7 @@ from ..estimators.realisation import Layout
 from ..estimators.subspace_model import window_failure
 from ..windows.covariance import Covariance
 from ..windows.survey import Channels
-from .sketches import WindowRows, flat, regress
+from .sketches import WindowRows, flat, regress, upper_factor
 
 _COMPACT = 16  # Past outputs in an ARX fit. A loop that needs no more is always taken as one.
 _UNUSED = Channels(np.zeros(0), np.zeros(0), np.False_, np.False_)  # type: ignore[arg-type]
@@ -80,6 +80,6 @@ def _moments(windows: WindowRows) -> tuple[Covariance, Layout]:
     rows = windows.samples.reshape(layout.width, -1)[layout.columns]
     mean, rows = rows[:, 0], rows[:, 1:]
     ridge = 1.0 * ~rows.any(1)  # A constant channel stands in as unrelated noise.
-    lower = np.linalg.qr(np.vstack([rows.T, np.diag(ridge)]), mode="r").T
+    lower = upper_factor(np.vstack([rows.T, np.diag(ridge)])).T
     fields = lower, rows @ rows.T, ridge, mean, np.float64(windows.windows), np.False_
     return Covariance(*fields), layout  # type: ignore[arg-type]

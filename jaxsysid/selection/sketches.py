@@ -11,7 +11,7 @@ regression is a small least-squares problem, at the square root of the Gram matr
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 from scipy import linalg
 
 from ..core.bridge import bridge
@@ -23,6 +23,7 @@ Rows = Float[np.ndarray, "k width"]
 
 _FLOOR = 1e-11  # Of a standardised channel: what is fainter is rounding.
 _CHUNK = 4096
+_WINDOWS_PER_OUTPUT = 4  # Fewer cannot show how the noise of the outputs is correlated.
 _WHOLE_SHARE, _WINDOWS_PER_COLUMN = 0.5, 10  # With fewer whole windows than both, gaps are bridged.
 
 
@@ -53,7 +54,7 @@ class WindowRows(NamedTuple):
         for chunk in np.array_split(whole, -(-len(whole) // _CHUNK)):
             windows = z[chunk[:, None] + np.arange(length)].reshape(len(chunk), -1)
             windows = np.column_stack([np.ones(len(chunk)), windows])
-            upper = np.linalg.qr(np.vstack([upper, windows]), mode="r")
+            upper = upper_factor(np.vstack([upper, windows]))
         rows = upper[:, 1:].T / upper[0, 0]
         return WindowRows(rows.reshape(length, z.shape[1], -1), source.outputs, len(whole))
 
@@ -83,6 +84,7 @@ class Sketch:
         self._y, self._u = samples[k, :p], samples[k, p:]
         self._observability = future @ state.T if method == "cca" else None
         self._feedthrough = feedthrough
+        self._correlated = windows.windows > _WINDOWS_PER_OUTPUT * p
 
     def model(self, order: int, stable: bool) -> StateSpace:
         """Of the standardised channels. `stable` mirrors the poles outside the unit circle."""
@@ -98,14 +100,17 @@ class Sketch:
         D = _on_variations(y - C @ x, direct)
         innovation = y - C @ x - D @ u
         # The innovation is among the regressors, since the input may react to it.
+        news = innovation if self._correlated else innovation[:0]
         if self._observability is None:
-            A = _on_variations(following, x, u, innovation)[:, :order]
+            A = _on_variations(following, x, u, news)[:, :order]
         else:
             A = regress(O[len(y) :].T, O[: -len(y)].T, 1e-8 * linalg.norm(O)).T
         A = _mirrored(A) if stable and grows(A) else A
-        B = _on_variations(following - A @ x, u, innovation)[:, : len(u)]
+        B = _on_variations(following - A @ x, u, news)[:, : len(u)]
         errors = np.vstack([following - A @ x - B @ u, innovation])
         noise = errors[:, 1:] @ errors[:, 1:].T
+        if not self._correlated:
+            noise = linalg.block_diag(noise[:order, :order], np.diag(np.diag(noise)[order:]))
         noise += 1e-14 * np.diag(np.diag(noise))
 
         A, rest = _equilibrium(A, errors[:order, 0])
@@ -118,9 +123,9 @@ class Sketch:
         )
 
 
-def grows(A: Float[np.ndarray, "n n"]) -> bool:
+def grows(A: Float[ArrayLike, "n n"]) -> bool:
     """Whether a pole lies outside the unit circle, by more than rounding."""
-    return bool(np.abs(np.linalg.eigvals(A)).max(initial=0) > 1 + 1e-7)
+    return bool(np.abs(np.linalg.eigvals(np.asarray(A))).max(initial=0) > 1 + 1e-7)
 
 
 def _mirrored(A: Float[np.ndarray, "n n"]) -> Float[np.ndarray, "n n"]:
@@ -147,6 +152,11 @@ def _corrected_future(centred: np.ndarray, outputs: int, feedthrough: bool, wind
     ahead = flat(centred[k:])
     predicted = [arx[:, -size:] @ ahead[:size] for size in channels * np.arange(1, k + 1)]
     return flat(centred[k:, :outputs]) - np.vstack(predicted)
+
+
+def upper_factor(columns: np.ndarray) -> np.ndarray:
+    """The triangle of a QR decomposition, which has the same inner products of columns."""
+    return np.asarray(np.linalg.qr(columns, mode="r"))
 
 
 def flat(samples: np.ndarray) -> Rows:

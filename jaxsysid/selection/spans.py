@@ -71,8 +71,8 @@ class Source:
             rows.append(first[:, None] + time)
             values = self.values.take(rows[-1], axis=0, mode="clip")
             values[time >= length[:, None]] = 0
-            y, u = np.split(values, [self.outputs], axis=2)
-            stacks.append(Trial(y, u, length.astype(np.int32)))
+            signals: Any = np.split(values, [self.outputs], axis=2)
+            stacks.append(Trial(signals[0], signals[1], length.astype(np.int32)))
         return stacks, rows
 
     def room_to_fit(self, span: range) -> int:

@@ -89,7 +89,7 @@ class Validation:
         """By how much one error is under the other, and the standard error of that."""
         # The jackknife: each block of each fold is left out in turn.
         shape = self._spread.shape[:2]
-        kept = 1 - np.eye(np.prod(shape)).reshape(-1, *shape)
+        kept = 1 - np.eye(shape[0] * shape[1]).reshape(-1, *shape)
         *errors, spread = (
             np.einsum("jfb,fblp->jflp", kept, x) for x in (worse, better, self._spread)
         )
@@ -147,4 +147,4 @@ def _at_each_lead(filter: Filter, trial: Trial, leads: tuple[int, ...]) -> Array
         x = lax.fori_loop(0, further, one_further, x)
         return x, trial.y - x @ model.C.T - trial.u @ model.D.T
 
-    return lax.scan(next_lead, x, np.diff(leads, prepend=1))[1].swapaxes(0, 1)
+    return lax.scan(next_lead, x, jnp.asarray(np.diff(leads, prepend=1)))[1].swapaxes(0, 1)

@@ -16,7 +16,7 @@ def windows_of(
     needs_last_input: bool = True,
     enough: tuple[float, int] | None = (0.7, 10),
 ) -> tuple[Windows, Channels]:
-    """A record's gaps are filled unless `enough` windows are whole: a share, or so many a column."""
+    """Gaps are filled unless `enough` windows are whole: a share, or so many for each column."""
     channels = source.totals.channels() if isinstance(source, Moments) else survey(source)
     shift = channels.mean if centred else None
     if isinstance(source, Moments):

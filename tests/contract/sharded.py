@@ -49,7 +49,9 @@ def over_ridges(kind):
 
 def over_records(kind):
     ys = sample(random_system(2, 2), 800).y.reshape(8, 100, 2)
-    A = compiled_without_gather(jax.vmap(lambda y: sid.fit_dmd(y).A), spread(ys, kind, "devices"))
+    sharded = spread(ys, kind, "devices")
+    with jax.set_mesh(sharded.sharding.mesh):
+        A = compiled_without_gather(jax.vmap(lambda y: sid.fit_dmd(y).A), sharded)
     assert_allclose(A, [reference.dmd([y])[0] for y in ys], atol=1e-10)
 
 

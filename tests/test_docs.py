@@ -1,0 +1,41 @@
+"""The manual's examples run, and the package keeps its layers."""
+
+import ast
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+import jaxsysid as sid
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = ["core", "windows", "inference", "estimators", "training", "mixture", "selection"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
+    matplotlib.use("Agg")
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
+        exec(compile(block, str(page), "exec"), names)
+    links = re.findall(r"\]\(([\w./-]+\.md)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_api_page_lists_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in sid.__all__ if not re.search(rf"`{name}\b", text)] == []
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_only_from_those_above_it(layer):
+    for path in (ROOT / "jaxsysid" / layer).rglob("*.py"):
+        package = ".".join(path.relative_to(ROOT).parts[:-1])
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                target = resolve_name("." * node.level + (node.module or ""), package)
+                assert target.split(".")[1] in LAYERS[: LAYERS.index(layer) + 1], (path, target)
