@@ -5,13 +5,13 @@ from .core.data import Data
 from .core.model import StateSpace
 from .core.result import Status
 from .estimators.cca import CCA, cca
-from .estimators.dmd import fit_dmd
-from .estimators.dmd_operator import DMDFit
-from .estimators.dmd_sweep import DMDSweep, sweep_dmd
-from .estimators.pcca import PCCAFit, fit_pcca
-from .estimators.pcca_model import PCCA
-from .estimators.subspace import SubspaceFit, fit_subspace
-from .estimators.subspace_sweep import SubspaceSweep, sweep_subspace
+from .estimators.dmd.fit import fit_dmd
+from .estimators.dmd.operator import DMDFit
+from .estimators.dmd.sweep import DMDSweep, sweep_dmd
+from .estimators.pcca.fit import PCCAFit, fit_pcca
+from .estimators.pcca.model import PCCA
+from .estimators.subspace.fit import SubspaceFit, fit_subspace
+from .estimators.subspace.sweep import SubspaceSweep, sweep_subspace
 from .inference.backward import backward_model
 from .inference.forecast import Forecast, forecast
 from .inference.kalman import States, kalman_filter, kalman_smoother
@@ -35,6 +35,10 @@ from .interop import (
     to_control,
     to_scipy,
 )
+from .mixture.fit import MixtureFit, fit_mixture
+from .mixture.model import Mixture
+from .selection.find_modes import FoundModes, find_modes
+from .selection.identify import Identification, identify
 from .storage import load, save
 from .training.refine import refine
 from .training.refine_pcca import PCCARefinement, refine_pcca
@@ -49,7 +53,11 @@ __all__ = [
     "DMDSweep",
     "Data",
     "Forecast",
+    "FoundModes",
     "FrequencyResponse",
+    "Identification",
+    "Mixture",
+    "MixtureFit",
     "Modes",
     "Moments",
     "PCCAFit",
@@ -65,13 +73,16 @@ __all__ = [
     "cca",
     "check_residuals",
     "datasets",
+    "find_modes",
     "fit_dmd",
+    "fit_mixture",
     "fit_pcca",
     "fit_subspace",
     "forecast",
     "frequency_response",
     "from_control",
     "from_scipy",
+    "identify",
     "impulse_response",
     "kalman_filter",
     "kalman_smoother",

@@ -18,7 +18,7 @@ import numpy as np
 from .core.calls import is_traced, replace
 from .core.labels import Labels
 from .core.model import StateSpace
-from .estimators.pcca_model import PCCA
+from .estimators.pcca.model import PCCA
 from .interop import ContinuousStateSpace
 from .mixture.blend import Blend
 from .mixture.em import Regimes

@@ -13,7 +13,7 @@ from ..core.linalg import epsilon, positive_or_one
 from ..core.record import Record
 from ..core.routes import rarely
 from ..windows.survey import Channels
-from .input_response import fit_response, longest_run
+from .subspace.input_response import fit_response, longest_run
 
 
 def swell(record: Record) -> Float[Array, ""]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ..core.linalg import whiten
 from ..core.model import StateSpace
 from ..core.noise import predictor_gain
-from ..estimators.realisation import Layout
+from ..estimators.subspace.realisation import Layout
 from ..windows.gram import Windows
 from ..windows.survey import Channels
 from .alignment import align, local_states

@@ -15,7 +15,7 @@ from ..core.linalg import epsilon
 from ..core.model import StateSpace, unlabelled
 from ..core.record import Record, pack
 from ..core.result import Result, Status, deliver, first_failure, seal
-from ..estimators.subspace import check_windows, fit_subspace
+from ..estimators.subspace.fit import check_windows, fit_subspace
 from ..windows.reading import windows_of
 from .blend import Blend
 from .calibration import calibrated

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from ..core.linalg import cholesky, identity, whiten
 from ..core.routes import any_in_batch
-from ..estimators.realisation import Layout
+from ..estimators.subspace.realisation import Layout
 from ..inference.trials import Trial
 from .em import Regimes
 

@@ -8,8 +8,8 @@ from ..core import checks
 from ..core.data import as_data
 from ..core.labels import Names
 from ..core.model import as_model
-from ..estimators.dmd import fit_dmd
-from ..estimators.dmd_operator import DMDFit
+from ..estimators.dmd.fit import fit_dmd
+from ..estimators.dmd.operator import DMDFit
 from .canvas import ALERT, GUIDE, panel, panels, text, whole_ticks
 
 _MAX_SIDE = 2000  # A heat map has no pixels for more.

@@ -12,7 +12,7 @@ from ..core.calls import is_traced
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
 from ..core.printing import Printable
 from ..core.threads import quiet_blas
-from ..estimators.subspace import check_windows
+from ..estimators.subspace.fit import check_windows
 from ..inference.modes import Modes
 from .modal_clusters import clearest, persistent_groups
 from .modal_poles import Decomposition, Poles

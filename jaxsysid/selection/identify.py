@@ -14,7 +14,7 @@ from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
 from ..core.model import StateSpace
 from ..core.result import Result, Status, deliver
 from ..core.threads import quiet_blas
-from ..estimators.subspace import explain_windows
+from ..estimators.subspace.fit import explain_windows
 from .candidates import Candidate, Candidates
 from .excitation import bias_matters, excites_too_little, has_feedback
 from .mixtures import add_mixtures

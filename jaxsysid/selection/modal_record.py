@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from ..core.calls import replace, run
 from ..core.data import Data, as_list
 from ..core.record import Record, pack
-from ..estimators.realisation import Layout
+from ..estimators.subspace.realisation import Layout
 from ..windows.covariance import window_covariance
 from ..windows.reading import windows_of
 

@@ -53,7 +53,9 @@ class Polisher:
         stacks, _ = self._source.stacks(span, self._source.room_to_fit(span))
         settings: dict[str, Any] = dict(objective=self.objective, steps=self._ahead)
         free, padded = (*_DYNAMICS, *NOISE, "P0"), resized(model, self._rank)
-        prepared = run(prepare, padded, stacks, free=free, moving=self._moving, by_default=True, **settings)
+        prepared = run(
+            prepare, padded, stacks, free=free, moving=self._moving, by_default=True, **settings
+        )
         loss = replace(prepared.loss, ruled_out=("gaps",) * self._complete)
         return self.descend(Polished(loss, prepared.start, 0, prepared.tolerance, model.order), 0)
 

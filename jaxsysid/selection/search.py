@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..core.model import StateSpace, unlabelled
-from ..estimators.dmd import fit_dmd
+from ..estimators.dmd.fit import fit_dmd
 from .candidates import Candidate
 from .polish import Polished, Polisher, parameter_count
 from .sketches import Sketch, WindowRows, grows

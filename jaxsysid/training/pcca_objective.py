@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from ..core.linalg import cholesky, identity, symmetric, whiten
-from ..estimators.pcca_factors import FUTURE, PAST, Factors, noise_floor
-from ..estimators.pcca_likelihood import Tally, window_log_likelihood
+from ..estimators.pcca.factors import FUTURE, PAST, Factors, noise_floor
+from ..estimators.pcca.likelihood import Tally, window_log_likelihood
 from ..windows.survey import Channels
 from .objective import Objective
 from .shrinkage import likeliest_strength, shrinkage_penalty

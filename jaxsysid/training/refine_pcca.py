@@ -10,8 +10,8 @@ from ..core.calls import replace, run
 from ..core.data import Data, refuse_empty_channels
 from ..core.model import one_model, unlabelled
 from ..core.result import Result, Status, deliver, first_failure, seal
-from ..estimators.pcca_likelihood import Tally, read_windows
-from ..estimators.pcca_model import PCCA, check_noise, windowed_data_for
+from ..estimators.pcca.likelihood import Tally, read_windows
+from ..estimators.pcca.model import PCCA, check_noise, windowed_data_for
 from ..windows.survey import Channels
 from .loop import minimise
 from .pcca_objective import Parameters, WindowObjective, set_up

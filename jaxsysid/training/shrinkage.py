@@ -7,7 +7,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Float
 
 from ..core.linalg import epsilon, identity, whiten
-from ..estimators.pcca_factors import log_determinant
+from ..estimators.pcca.factors import log_determinant
 
 _SHARES = np.logspace(-15, 3, 145)  # Of the number of windows: the strengths to choose from.
 

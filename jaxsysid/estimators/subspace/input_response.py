@@ -13,15 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.bridge import bridge
-from ..core.calls import replace
-from ..core.doubling import radius
-from ..core.linalg import cholesky, epsilon, identity, positive_or_one, probe, whiten
-from ..core.record import Record
-from ..core.recursion import observability
-from ..core.routes import any_in_batch, rarely
-from ..windows.lags import transposed
-from ..windows.survey import Channels
+from ...core.bridge import bridge
+from ...core.calls import replace
+from ...core.doubling import radius
+from ...core.linalg import cholesky, epsilon, identity, positive_or_one, probe, whiten
+from ...core.record import Record
+from ...core.recursion import observability
+from ...core.routes import any_in_batch, rarely
+from ...windows.lags import transposed
+from ...windows.survey import Channels
 
 _PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
 _RESTARTS = 16  # Spare pieces, to start afresh after the longest gaps in the inputs.

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..core.calls import is_traced, replace, run
-from ..core.linalg import unwhiten_map
-from ..core.result import Result
-from .cca import all_correlations
+from ...core.calls import is_traced, replace, run
+from ...core.linalg import unwhiten_map
+from ...core.result import Result
+from ..cca import all_correlations
 
 
 class SubspaceFit(Result):

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..core import checks
-from ..core.calls import run
-from ..core.data import Data
-from ..core.result import Status, deliver
-from ..windows.moments import Moments, as_source, packed
-from .dmd_model import Settings, fit_source
-from .dmd_operator import DMDFit
-from .dmd_slabs import fit_in_slabs, spread_over_channels
+from ...core import checks
+from ...core.calls import run
+from ...core.data import Data
+from ...core.result import Status, deliver
+from ...windows.moments import Moments, as_source, packed
+from .model import Settings, fit_source
+from .operator import DMDFit
+from .slabs import fit_in_slabs, spread_over_channels
 
 
 def fit_dmd(

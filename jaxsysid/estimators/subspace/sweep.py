@@ -9,22 +9,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..core import checks
-from ..core.calls import replace, run
-from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
-from ..core.doubling import radius
-from ..core.linalg import positive_or_one, safe_sqrt
-from ..core.record import Record, pack
-from ..core.result import Status, deliver, first_failure, seal
-from ..windows.covariance import window_covariance
-from ..windows.gram import Windows
-from ..windows.reading import windows_of
-from .dmd_sweep import each_ridge
-from .subspace import choose_settings, explain_windows
-from .subspace_model import Observed, Settings, by_method, find_states, realise
-from .subspace_result import SubspaceFit
-from .subspace_states import Halves
-from .subspace_validation import HeldOut, cut
+from ...core import checks
+from ...core.calls import replace, run
+from ...core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ...core.doubling import radius
+from ...core.linalg import positive_or_one, safe_sqrt
+from ...core.record import Record, pack
+from ...core.result import Status, deliver, first_failure, seal
+from ...windows.covariance import window_covariance
+from ...windows.gram import Windows
+from ...windows.reading import windows_of
+from ..dmd.sweep import each_ridge
+from .fit import choose_settings, explain_windows
+from .model import Observed, Settings, by_method, find_states, realise
+from .result import SubspaceFit
+from .states import Halves
+from .validation import HeldOut, cut
 
 _GRID = np.r_[0, np.logspace(-6, 1, 15)]
 _FOLDS = 5

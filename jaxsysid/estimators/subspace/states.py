@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.linalg import (
+from ...core.linalg import (
     checked_cholesky,
     epsilon,
     identity,
@@ -15,10 +15,10 @@ from ..core.linalg import (
     unwhiten_map,
     whiten,
 )
-from ..core.routes import rarely
-from ..core.spectra import leading_eigenpairs
-from ..windows.covariance import Covariance
-from .cca import Canonical
+from ...core.routes import rarely
+from ...core.spectra import leading_eigenpairs
+from ...windows.covariance import Covariance
+from ..cca import Canonical
 from .realisation import Layout
 
 

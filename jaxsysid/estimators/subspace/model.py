@@ -10,22 +10,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import epsilon, resolution
-from ..core.record import Record
-from ..core.recursion import observability
-from ..core.result import Status, first_failure, seal
-from ..core.routes import rarely
-from ..windows.covariance import Covariance
-from ..windows.survey import Channels
-from .cca import canonical
+from ...core.linalg import epsilon, resolution
+from ...core.record import Record
+from ...core.recursion import observability
+from ...core.result import Status, first_failure, seal
+from ...core.routes import rarely
+from ...windows.covariance import Covariance
+from ...windows.survey import Channels
+from ..cca import canonical
+from ..growth import stabilise
 from .feedback import shows_feedback
-from .growth import stabilise
 from .input_response import fit_response
 from .long_memory import steady_noise
 from .realisation import Equations, Layout, assemble, centred, shift_invariance
+from .result import SubspaceFit
 from .ssarx import Transition, ssarx_states
-from .subspace_result import SubspaceFit
-from .subspace_states import Halves, States
+from .states import Halves, States
 
 T = TypeVar("T")
 

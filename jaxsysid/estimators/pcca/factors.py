@@ -8,9 +8,9 @@ from jax import lax
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from ..core.linalg import cholesky, epsilon, identity, safe_sqrt, symmetric, whiten
-from ..core.printing import Printable
-from ..core.routes import rarely
+from ...core.linalg import cholesky, epsilon, identity, safe_sqrt, symmetric, whiten
+from ...core.printing import Printable
+from ...core.routes import rarely
 
 PAST, FUTURE = 0, 1
 

@@ -3,12 +3,12 @@
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..core.record import Record
-from ..windows.covariance import Covariance, window_covariance
-from ..windows.moments import Moments
-from ..windows.reading import windows_of
-from ..windows.survey import Channels
-from .subspace_model import Observed, Settings
+from ...core.record import Record
+from ...windows.covariance import Covariance, window_covariance
+from ...windows.moments import Moments
+from ...windows.reading import windows_of
+from ...windows.survey import Channels
+from .model import Observed, Settings
 
 
 def measure(

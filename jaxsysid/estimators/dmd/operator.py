@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ..core import checks
-from ..core.calls import run
-from ..core.linalg import identity
-from ..core.result import Result
+from ...core import checks
+from ...core.calls import run
+from ...core.linalg import identity
+from ...core.result import Result
 
 
 class Operator(NamedTuple):

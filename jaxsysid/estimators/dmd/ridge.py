@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import (
+from ...core.linalg import (
     checked_cholesky,
     cholesky,
     epsilon,
@@ -18,8 +18,8 @@ from ..core.linalg import (
     resolution,
     whiten,
 )
-from ..core.routes import rarely
-from ..core.spectra import leading_eigenpairs, right_singular
+from ...core.routes import rarely
+from ...core.spectra import leading_eigenpairs, right_singular
 
 
 class Ridge(NamedTuple):

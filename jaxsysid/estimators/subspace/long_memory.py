@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.calls import shielded
-from ..core.doubling import decays, lyapunov, riccati
-from ..core.linalg import cholesky, epsilon, identity, symmetric, unwhiten_map, whiten
-from ..core.routes import rarely
-from ..windows.covariance import Covariance
+from ...core.calls import shielded
+from ...core.doubling import decays, lyapunov, riccati
+from ...core.linalg import cholesky, epsilon, identity, symmetric, unwhiten_map, whiten
+from ...core.routes import rarely
+from ...windows.covariance import Covariance
 from .realisation import Equations, Layout, covariance_of, residual_map
-from .subspace_states import States
+from .states import States
 
 Noise = Float[Array, "n+outputs n+outputs"]
 

@@ -3,18 +3,18 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..core.doubling import decays, mirror_poles, radius, radius_tolerance
-from ..core.linalg import epsilon, psd_factor, unwhiten_map, whiten
-from ..core.model import StateSpace
-from ..core.recursion import observability
-from ..core.routes import rarely
-from ..windows.covariance import Covariance
-from ..windows.survey import Channels
-from .cca import canonical
-from .long_memory import steady_noise
-from .pcca_factors import FUTURE, PAST, Factors, explain
-from .realisation import Equations, Layout, assemble, residual_map, shift_invariance
-from .subspace_states import States
+from ...core.doubling import decays, mirror_poles, radius, radius_tolerance
+from ...core.linalg import epsilon, psd_factor, unwhiten_map, whiten
+from ...core.model import StateSpace
+from ...core.recursion import observability
+from ...core.routes import rarely
+from ...windows.covariance import Covariance
+from ...windows.survey import Channels
+from ..cca import canonical
+from ..subspace.long_memory import steady_noise
+from ..subspace.realisation import Equations, Layout, assemble, residual_map, shift_invariance
+from ..subspace.states import States
+from .factors import FUTURE, PAST, Factors, explain
 
 
 def state_space(factors: Factors) -> StateSpace:

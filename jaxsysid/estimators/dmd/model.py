@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..core.linalg import symmetric
-from ..core.model import StateSpace
-from ..core.record import Record
-from ..core.recursion import linear_recursion
-from ..core.result import Status, first_failure, seal
-from ..windows.gram import Sums, Windows, window_sums
-from ..windows.moments import Moments
-from ..windows.pooled import PooledWindows
-from ..windows.reading import windows_of
-from ..windows.survey import Channels
-from .dmd_operator import DMDFit, Operator
-from .dmd_regression import Regression, Samples, regress_tall
+from ...core.linalg import symmetric
+from ...core.model import StateSpace
+from ...core.record import Record
+from ...core.recursion import linear_recursion
+from ...core.result import Status, first_failure, seal
+from ...windows.gram import Sums, Windows, window_sums
+from ...windows.moments import Moments
+from ...windows.pooled import PooledWindows
+from ...windows.reading import windows_of
+from ...windows.survey import Channels
+from .operator import DMDFit, Operator
+from .regression import Regression, Samples, regress_tall
 
 
 class Settings(NamedTuple):

@@ -15,18 +15,18 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float
 
-from ..core import checks
-from ..core.calls import replace, run
-from ..core.data import Data
-from ..core.labels import Labels
-from ..core.linalg import compress_rows, row_gram, symmetric
-from ..core.record import Record
-from ..core.result import Status
-from ..windows import sources
-from ..windows.reading import windows_of
-from .dmd_model import Settings, as_fit
-from .dmd_operator import DMDFit
-from .dmd_regression import Samples
+from ...core import checks
+from ...core.calls import replace, run
+from ...core.data import Data
+from ...core.labels import Labels
+from ...core.linalg import compress_rows, row_gram, symmetric
+from ...core.record import Record
+from ...core.result import Status
+from ...windows import sources
+from ...windows.reading import windows_of
+from .model import Settings, as_fit
+from .operator import DMDFit
+from .regression import Samples
 from .ridge import Ridge
 
 

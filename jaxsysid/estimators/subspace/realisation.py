@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.linalg import epsilon, identity, least_squares, positive_or_one, symmetric, whiten
-from ..core.model import StateSpace
-from ..core.routes import rarely
-from ..windows.covariance import Covariance
-from ..windows.survey import Channels
+from ...core.linalg import epsilon, identity, least_squares, positive_or_one, symmetric, whiten
+from ...core.model import StateSpace
+from ...core.routes import rarely
+from ...windows.covariance import Covariance
+from ...windows.survey import Channels
 
 
 class Layout(NamedTuple):

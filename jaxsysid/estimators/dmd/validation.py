@@ -6,18 +6,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.calls import replace
-from ..core.linalg import (
+from ...core.calls import replace
+from ...core.linalg import (
     compress_rows,
     gram_factor,
     positive_or_one,
     resolution,
     row_gram,
 )
-from ..core.record import Record
-from ..core.spectra import right_singular
-from ..windows.gram import Sums, Windows
-from .dmd_operator import Operator, regressor_columns
+from ...core.record import Record
+from ...core.spectra import right_singular
+from ...windows.gram import Sums, Windows
+from .operator import Operator, regressor_columns
 
 
 class Spectrum(NamedTuple):

@@ -12,14 +12,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..core.calls import run
-from ..core.data import Data
-from ..core.linalg import cholesky, epsilon, identity
-from ..core.record import Record
-from ..windows.moments import Moments
+from ...core.calls import run
+from ...core.data import Data
+from ...core.linalg import cholesky, epsilon, identity
+from ...core.record import Record
+from ...windows.moments import Moments
+from .model import Settings, find_states
 from .realisation import Layout
-from .subspace_model import Settings, find_states
-from .subspace_windows import measure, observe
+from .windows import measure, observe
 
 _HORIZONS = np.array([2, 3, 4, 6, 10, 15, 24, 40, 64])
 _WINDOWS_PER_COLUMN = 5

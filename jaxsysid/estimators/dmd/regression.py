@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import column_sums, epsilon, positive_or_one, row_gram, symmetric
-from ..core.routes import rarely
-from ..windows.gram import Sums, Windows
-from .dmd_operator import Operator, regressor_columns
+from ...core.linalg import column_sums, epsilon, positive_or_one, row_gram, symmetric
+from ...core.routes import rarely
+from ...windows.gram import Sums, Windows
+from .operator import Operator, regressor_columns
 from .ridge import Ridge, solve_ridge
 
 

@@ -6,21 +6,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..core import checks
-from ..core.calls import run
-from ..core.data import Data
-from ..core.linalg import symmetric
-from ..core.record import Record
-from ..core.result import Result, deliver, seal
-from ..windows.covariance import Covariance, window_covariance
-from ..windows.moments import Moments, as_source, own_horizon, packed
-from ..windows.reading import windows_of
-from ..windows.survey import Channels
-from .cca import Canonical, all_correlations, canonical
-from .pcca_factors import Factors, noise_floor
-from .pcca_model import PCCA
-from .realisation import Layout
-from .subspace import check_windows, explain_windows, window_failure
+from ...core import checks
+from ...core.calls import run
+from ...core.data import Data
+from ...core.linalg import symmetric
+from ...core.record import Record
+from ...core.result import Result, deliver, seal
+from ...windows.covariance import Covariance, window_covariance
+from ...windows.moments import Moments, as_source, own_horizon, packed
+from ...windows.reading import windows_of
+from ...windows.survey import Channels
+from ..cca import Canonical, all_correlations, canonical
+from ..subspace.fit import check_windows, explain_windows, window_failure
+from ..subspace.realisation import Layout
+from .factors import Factors, noise_floor
+from .model import PCCA
 
 
 class PCCAFit(Result):

@@ -8,16 +8,16 @@ import numpy as np
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 
-from ..core.calls import run
-from ..core.data import Data
-from ..core.linalg import identity, whiten
-from ..core.record import Record
-from ..windows.covariance import Covariance, window_covariance
-from ..windows.moments import Moments, packed
-from ..windows.reading import windows_of
-from ..windows.survey import Channels
-from .pcca_factors import explain, log_determinant
-from .pcca_gaps import Gapped, capacities, gapped_deviance, sort_windows
+from ...core.calls import run
+from ...core.data import Data
+from ...core.linalg import identity, whiten
+from ...core.record import Record
+from ...windows.covariance import Covariance, window_covariance
+from ...windows.moments import Moments, packed
+from ...windows.reading import windows_of
+from ...windows.survey import Channels
+from .factors import explain, log_determinant
+from .gaps import Gapped, capacities, gapped_deviance, sort_windows
 
 
 class Tally(NamedTuple):

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ..core import checks
-from ..core.calls import is_traced, replace, run
-from ..core.data import Data
-from ..core.labels import Labels, sampling_interval
-from ..core.model import Model, StateSpace, check_covariance, one_model, unlabelled
-from ..inference.trials import Trial, data_for, each_trial, stack, unstack
-from ..windows.moments import Moments, own_horizon
-from . import pcca_factors as kernels
-from .pcca_factors import FUTURE, PAST, Draws, Factors, Gaussian, StateSequences
-from .pcca_likelihood import Tally, read_windows, window_log_likelihood
-from .pcca_realisation import state_space
+from ...core import checks
+from ...core.calls import is_traced, replace, run
+from ...core.data import Data
+from ...core.labels import Labels, sampling_interval
+from ...core.model import Model, StateSpace, check_covariance, one_model, unlabelled
+from ...inference.trials import Trial, data_for, each_trial, stack, unstack
+from ...windows.moments import Moments, own_horizon
+from .. import pcca_factors as kernels
+from .factors import FUTURE, PAST, Draws, Factors, Gaussian, StateSequences
+from .likelihood import Tally, read_windows, window_log_likelihood
+from .realisation import state_space
 
 
 class PCCA(Model):

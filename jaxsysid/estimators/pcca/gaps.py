@@ -18,13 +18,13 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.calls import is_traced, replace
-from ..core.data import Data, as_list
-from ..core.linalg import cholesky, epsilon, identity, transposed, whiten
-from ..core.record import Record
-from ..core.routes import any_in_batch
-from ..windows.lags import sum_over_chunks
-from .pcca_factors import log_determinant
+from ...core.calls import is_traced, replace
+from ...core.data import Data, as_list
+from ...core.linalg import cholesky, epsilon, identity, transposed, whiten
+from ...core.record import Record
+from ...core.routes import any_in_batch
+from ...windows.lags import sum_over_chunks
+from .factors import log_determinant
 
 
 class Gapped(eqx.Module):

@@ -6,18 +6,18 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
-from ..core import checks
-from ..core.calls import is_traced, replace, run
-from ..core.data import Data, refuse_empty_channels, refuse_infinities
-from ..core.record import Record
-from ..core.result import Status, deliver
-from ..windows.moments import Moments, as_source, own_horizon, packed
+from ...core import checks
+from ...core.calls import is_traced, replace, run
+from ...core.data import Data, refuse_empty_channels, refuse_infinities
+from ...core.record import Record
+from ...core.result import Status, deliver
+from ...windows.moments import Moments, as_source, own_horizon, packed
+from .choice import choose_horizon, choose_order, shared_rank
+from .model import Settings, find_states, realise
+from .model import window_failure as window_failure
 from .realisation import Layout
-from .subspace_choice import choose_horizon, choose_order, shared_rank
-from .subspace_model import Settings, find_states, realise
-from .subspace_model import window_failure as window_failure
-from .subspace_result import SubspaceFit, truncate
-from .subspace_windows import observe
+from .result import SubspaceFit, truncate
+from .windows import observe
 
 
 def fit_subspace(

@@ -7,14 +7,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..core.calls import replace
-from ..core.linalg import epsilon, identity, least_squares, symmetric
-from ..core.model import StateSpace
-from ..core.record import Record
-from ..core.recursion import observability
-from ..windows.covariance import window_covariance
-from ..windows.gram import Windows
-from ..windows.survey import Channels
+from ...core.calls import replace
+from ...core.linalg import epsilon, identity, least_squares, symmetric
+from ...core.model import StateSpace
+from ...core.record import Record
+from ...core.recursion import observability
+from ...windows.covariance import window_covariance
+from ...windows.gram import Windows
+from ...windows.survey import Channels
 
 
 class HeldOut(NamedTuple):

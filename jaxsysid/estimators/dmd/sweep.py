@@ -9,20 +9,20 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree
 
-from ..core import checks
-from ..core.calls import is_traced, replace, run
-from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
-from ..core.doubling import radius, radius_tolerance, rough_radius
-from ..core.linalg import positive_or_one, resolution, safe_sqrt
-from ..core.record import Record, pack
-from ..core.result import Status, deliver, first_failure, seal
-from ..core.routes import rarely
-from ..windows.gram import window_sums
-from .dmd import dmd_settings, dmd_side, explain_dmd
-from .dmd_model import Settings, dmd_windows, fit_windows
-from .dmd_operator import DMDFit
-from .dmd_validation import Spectrum, fewer_channels, rollout_squares, rollouts, spectrum
-from .growth import stability_costs_too_much
+from ...core import checks
+from ...core.calls import is_traced, replace, run
+from ...core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ...core.doubling import radius, radius_tolerance, rough_radius
+from ...core.linalg import positive_or_one, resolution, safe_sqrt
+from ...core.record import Record, pack
+from ...core.result import Status, deliver, first_failure, seal
+from ...core.routes import rarely
+from ...windows.gram import window_sums
+from ..growth import stability_costs_too_much
+from .fit import dmd_settings, dmd_side, explain_dmd
+from .model import Settings, dmd_windows, fit_windows
+from .operator import DMDFit
+from .validation import Spectrum, fewer_channels, rollout_squares, rollouts, spectrum
 
 _GRID = 48
 _FOLDS = 5

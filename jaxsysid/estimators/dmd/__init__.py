@@ -1,0 +1,1 @@
+"""Ridge dynamic mode decomposition, and the choice of its ridge."""

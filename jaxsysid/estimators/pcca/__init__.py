@@ -1,0 +1,1 @@
+"""Canonical correlation analysis as a latent-variable model."""

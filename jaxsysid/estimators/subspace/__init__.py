@@ -1,0 +1,1 @@
+"""Subspace identification by canonical correlation analysis."""
