@@ -1,14 +1,18 @@
 """Timing beside peers: the same data, warm, results waited for, answers checked."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+
+RECORDS = Path(os.environ.get("JAXSYSID_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
 @dataclass

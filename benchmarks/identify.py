@@ -6,15 +6,13 @@ their folder. Each runs in a process that has compiled nothing.
 The records are from DaISy (De Moor, KU Leuven), Keeling and Whorf, and Schoukens et al.
 """
 
-import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
+from harness import RECORDS
 
-RECORDS = Path(os.environ.get("JAXSYSID_DATA", Path(__file__).parents[2] / "shared" / "data"))
 # The best score among SIPPY, PSID, nfoursid and jax-sysid, which were told the order.
 BEST_PEER = {
     "CD_player_arm": 73.9,

@@ -7,19 +7,18 @@ so run one part at a time to read it. `mocap` needs scikit-learn.
 import os
 import sys
 import time
-from pathlib import Path
 
 os.environ["TQDM_DISABLE"] = "1"
 
 import jax
 import numpy as np
+from harness import RECORDS
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import linear_sum_assignment
 from scipy.signal import lfilter
 
 import jaxsysid as sid
 
-RECORDS = Path(os.environ.get("JAXSYSID_DATA", Path(__file__).parents[2] / "shared" / "data"))
 KEYS = 5
 GIVEN = 50  # The samples of a test record that set the state.
 HORIZON = 5

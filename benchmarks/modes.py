@@ -3,18 +3,15 @@
 import logging
 import os
 import sys
-from pathlib import Path
 
 os.environ["TQDM_DISABLE"] = "1"
 
 import jax
 import numpy as np
-from harness import Job, Peer, compare
+from harness import RECORDS, Job, Peer, compare
 
 import jaxsysid as sid
 from jaxsysid.datasets import oscillators, sample
-
-RECORDS = Path(os.environ.get("JAXSYSID_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
 def beside_pyoma(name, tolerance):

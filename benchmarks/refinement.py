@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 
 import numpy as np
+from harness import RECORDS
 
-RECORDS = Path(os.environ.get("JAXSYSID_DATA", Path(__file__).parents[2] / "shared" / "data"))
 # Order, horizon, and the best score among SIPPY, PSID, nfoursid and jax-sysid.
 SETTINGS = {
     "CD_player_arm": (8, 15, 73.9),

@@ -3,17 +3,15 @@
 The records are those of DaISy (De Moor, KU Leuven), in the folder that JAXSYSID_DATA names.
 """
 
-import os
 import sys
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+from harness import RECORDS
 
 import jaxsysid as sid
 from jaxsysid.datasets import random_system, sample
 
-RECORDS = Path(os.environ.get("JAXSYSID_DATA", Path(__file__).parents[2] / "shared" / "data"))
 SHAPES = {
     "robot_arm": (6, 15),
     "glassfurnace": (5, 10),

@@ -4,9 +4,11 @@ from pathlib import Path
 
 # Threads only slow these small problems, and by a lot when tests run side by side.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# The tests spend their time compiling, and JAX 0.10's older code generator is three times quicker.
+# The tests spend their time compiling. Each of these flags makes that three times quicker.
+_flags = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    _flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _flags)
 
 import numpy as np
 import pytest

@@ -12,11 +12,14 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
+from .programs import make_room
 from .routes import only_routes, without_routes
 from .threads import quiet_blas
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=eqx.Module)
+
+_SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
 
 # The rare routes that each compiled program has turned out to need.
 _routes: dict[Hashable, frozenset[str]] = {}
@@ -38,30 +41,34 @@ def run(
     of its own: when it is concrete and complete, a caller's `jit` is spared the code for gaps.
     Without `copy`, NumPy results are read-only views, which the next call takes as they are.
     """
-    leaves = jax.tree.leaves(args)
+    leaves, structure = jax.tree.flatten(args)
     settings = tuple(static.items())
-    floats = [x for x in leaves if isinstance(x, jax.Array) and _is_float(x)]
     # A scalar such as a ridge does not decide the precision of the data.
-    dtypes = {x.dtype for x in floats if x.ndim}
-    if any(is_traced(x) for x in leaves):
+    dtypes = {x.dtype for x in leaves if isinstance(x, jax.Array) and x.ndim and _is_float(x)}
+    traced = any(map(is_traced, leaves))
+    signature = (kernel, settings, traced, *dtypes, *[getattr(x, "shape", ()) for x in leaves])
+    routes = _routes.get(signature)
+    if routes is None:
+        make_room()
+        # A program that lacks the route for gaps would be compiled in vain.
+        has_gaps = not traced and gaps_in is not None and not known_complete(gaps_in)
+        routes = _routes[signature] = frozenset(["gaps"] * has_gaps)
+    if traced:
         dtype = jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
         ruled_out = ("gaps",) if gaps_in is not None and known_complete(gaps_in) else ()
         return _whole_program(kernel, settings, dtype, ruled_out, args)
 
-    double = not dtypes or np.dtype("float64") in dtypes
-    dtype = np.dtype("float64" if double else "float32")
-    signature = (kernel, settings, dtype, *(getattr(x, "shape", ()) for x in leaves))
+    dtype = _DOUBLE if not dtypes or _DOUBLE in dtypes else _SINGLE
     # JAX remembers by identity how it converted an array, perhaps to float32 in a caller's `jit`.
-    args = jax.tree.map(lambda x: x.view() if isinstance(x, np.ndarray) else x, args)
+    leaves = [x.view() if isinstance(x, np.ndarray) else x for x in leaves]
     # The evaluation context keeps constants concrete inside a caller's `jit`.
-    with jax.enable_x64(double), jax.core.eval_context(), quiet_blas(side):
+    with jax.enable_x64(dtype is _DOUBLE), jax.core.eval_context(), quiet_blas(side):
         while True:
-            routes = _routes.get(signature, frozenset())
-            result, missed = _lean_program(kernel, settings, dtype, routes, args)
+            result, missed = _lean_program(kernel, settings, dtype, routes, structure, leaves)
             needed = {route for route, flag in missed.items() if np.asarray(flag)}
             if not needed:
                 return result if dtypes else jax.tree.map(np.array if copy else np.asarray, result)
-            _routes[signature] = routes | needed
+            routes = _routes[signature] = routes | needed
 
 
 def is_traced(x: object) -> bool:
@@ -123,10 +130,16 @@ def _cast(args: PyTree, dtype: np.dtype) -> PyTree:
 _QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3), compiler_options=_QUICK_COMPILER)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), compiler_options=_QUICK_COMPILER)
 def _lean_program(
-    kernel: Callable, settings: tuple, dtype: np.dtype, routes: frozenset[str], args: PyTree
+    kernel: Callable,
+    settings: tuple,
+    dtype: np.dtype,
+    routes: frozenset[str],
+    structure: Any,
+    leaves: list,
 ) -> tuple[Any, dict[str, Array]]:
+    args = jax.tree.unflatten(structure, leaves)
     with jax.default_matmul_precision("highest"), only_routes(routes) as missed:
         return kernel(*_cast(args, dtype), **dict(settings)), missed
 
