@@ -74,6 +74,7 @@ def compare(makers: list[Callable[[], Job]]) -> None:
         on_device = jax.device_put(job.arrays)
         first, result = once(lambda job=job, arrays=on_device: job.ours(*arrays))
         ours = warm(lambda job=job, arrays=on_device: job.ours(*arrays))
+        job.ours(*job.arrays)  # NumPy arrays may compile a program of their own.
         from_numpy = warm(lambda job=job: job.ours(*job.arrays))
         row = " | ".join([job.name, *map(milliseconds, (ours, from_numpy, first))])
         for peer in job.peers:

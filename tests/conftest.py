@@ -5,10 +5,11 @@ from pathlib import Path
 # Threads only slow these small problems, and by a lot when tests run side by side.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # The tests spend their time compiling. Each of these flags makes that three times quicker.
-_flags = "--xla_backend_optimization_level=0"
-if version("jaxlib").startswith("0.10."):
-    _flags += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _flags)
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
+)
 
 import numpy as np
 import pytest

@@ -74,7 +74,7 @@ def case(seed):
 
 
 def autoregression_error(train, test, lags):
-    """The one-step error of dense least squares on the last few samples, as `model_error` has it."""
+    """The one-step error of dense least squares on the last few samples, over the std."""
     p, (known, unseen) = train.n_outputs, (np.hstack(data.trials[0]) for data in (train, test))
     mean, std = np.nanmean(known, 0), np.nanstd(known, 0) + 1e-300
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import signal
 from scipy.linalg import solve_discrete_lyapunov
 
 import jaxsysid as sid
@@ -150,3 +151,25 @@ def test_the_smoother_fills_hidden_hours_of_the_air_quality_record(record, rng):
 def test_bad_arguments_name_their_cause(rng, call, message):
     with pytest.raises(ValueError, match=message):
         call(general_model(rng), sid.Data(np.zeros((9, 2)), np.zeros(9)))
+
+
+@pytest.mark.parametrize("outputs, noise", [(2, 1), (5, 1e-12)])
+def test_a_long_record_has_the_likelihood_and_forecast_of_a_plain_filter(rng, outputs, noise):
+    full = general_model(rng, outputs=outputs)
+    A, B, C, D, Q, R = full.A, full.B, full.C, full.D, full.Q, noise * dense_R(full)
+    model = sid.StateSpace(A=A, B=B, C=C, D=D, Q=Q, R=R)
+    data = sample(model, 6501)
+    x, P, expected = np.zeros(3), solve_discrete_lyapunov(A, Q), 0
+    # The information form, which keeps its digits at the tiny noise.
+    information, weights = C.T @ np.linalg.solve(R, C), np.linalg.inv(R)
+    for y, u in zip(data.y - data.u @ D.T, data.u, strict=True):
+        after = np.linalg.inv(np.linalg.inv(P) + information)
+        move = after @ C.T @ weights @ (y - C @ x)
+        error = y - C @ (x + move)
+        logs = np.linalg.slogdet([P, after])[1] @ [1, -1] + np.linalg.slogdet(2 * np.pi * R)[1]
+        expected -= (error @ weights @ error + move @ np.linalg.solve(P, move) + logs) / 2
+        x, P = A @ (x + move) + B @ u, A @ after @ A.T + Q
+    assert_allclose(sid.log_likelihood(model, data), expected, 1e-8)
+    assert_allclose(sid.forecast(model, data, 1, u=[0]).mean[0], C @ x, atol=1e-8)
+    quiet = signal.dlsim((A, B, C, D, 1), data.u, x0=x)[1]
+    assert_allclose(sid.simulate(model, data.u, x0=x), quiet, atol=1e-10)

@@ -14,7 +14,6 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .linalg import epsilon, identity, positive_or_one, probe, symmetric
-from .routes import any_in_batch
 
 Square = Float[Array, "n n"]
 
@@ -108,18 +107,25 @@ def decays(A: Square, limit: float = 1.0) -> Bool[Array, ""]:
 def _double_until_spent(step: Callable[..., tuple], start: tuple) -> tuple:
     """Repeat `step` until the first entry, a matrix power, has died out."""
 
-    def maybe_step(state: tuple, _: None) -> tuple[tuple, None]:
-        alive = jnp.max(jnp.abs(state[0])) > epsilon(state[0]) ** 1.5
-        return lax.cond(any_in_batch(alive), step, lambda *same: same, *state), None
+    def alive(state: tuple) -> Array:
+        (power, *_), rounds = state
+        return (jnp.max(jnp.abs(power)) > epsilon(power) ** 1.5) & (rounds > 0)
 
-    return lax.scan(maybe_step, start, length=_mantissa_bits(start[0]) - 2)[0]
+    most = jnp.int32(_mantissa_bits(start[0]) - 2)
+    return lax.while_loop(alive, lambda state: (step(*state[0]), state[1] - 1), (start, most))[0]
 
 
 def lyapunov(A: Square, Q: Square) -> Square:
     """Solve `P = A P A' + Q` for a stable `A`."""
-    return symmetric(_double_until_spent(lambda A, P: (A @ A, P + A @ P @ A.T), (A, Q))[1])
+
+    def solver(A: Square) -> Callable:
+        return lambda _, Q: _double_until_spent(lambda A, P: (A @ A, P + A @ P @ A.T), (A, Q))[1]
+
+    # As a linear solve, its derivatives are one more solve each, and not a loop run backwards.
+    return symmetric(lax.custom_linear_solve(lambda P: P - A @ P @ A.T, Q, solver(A), solver(A.T)))
 
 
+@jax.custom_jvp
 def riccati(A: Square, J: Square, Q: Square) -> Square:
     """Solve `P = A P (I + J P)^-1 A' + Q`: the steady covariance, at information `J` a sample."""
 
@@ -129,6 +135,16 @@ def riccati(A: Square, J: Square, Q: Square) -> Square:
         return A @ damped, symmetric(J + A.T @ J @ damped), symmetric(P + A @ posterior @ A.T)
 
     return _double_until_spent(step, (A, J, Q))[2]
+
+
+@riccati.defjvp
+def _riccati_derivative(primals: tuple, tangents: tuple) -> tuple[Square, Square]:
+    (A, J, _), (dA, dJ, dQ) = primals, tangents
+    with jax.default_matmul_precision("highest"):
+        P = riccati(*primals)
+        closed = jnp.linalg.solve(identity(A) + J @ P, A.T).T
+        carried = closed @ P
+        return P, lyapunov(closed, dQ + 2 * symmetric(dA @ carried.T) - carried @ dJ @ carried.T)
 
 
 def finite_gramian(

@@ -1,6 +1,6 @@
 """Keeping compiled programs from crashing a long session.
 
-XLA gives each program on a CPU hundreds of memory mappings, and Linux allows a process about 65,000.
+XLA gives each CPU program hundreds of memory mappings, and Linux allows a process about 65,000.
 The compiler crashes at that limit, which a few hundred fits of different shapes would reach.
 """
 

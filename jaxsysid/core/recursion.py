@@ -1,6 +1,7 @@
 """The linear recursion `x[t+1] = A x[t] + drive[t]`, without a step for each sample."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -12,10 +13,25 @@ from .linalg import identity
 def linear_recursion(
     A: Float[Array, "n n"], drive: Float[Array, "time n"], x0: Float[Array, " n"]
 ) -> Float[Array, "time+1 n"]:
-    """The states `x[0]` to `x[time]`, in about `2 sqrt(time)` sequential steps.
+    """The states `x[0]` to `x[time]`, in about `2 sqrt(time)` sequential steps."""
 
-    The record is cut into blocks. One product gives what each adds to the state, which links
-    their starts, and from those they all advance together.
+    def drives(x: Array) -> Array:
+        return x - jnp.pad(x[:-1] @ A.T, ((1, 0), (0, 0)))
+
+    def forwards(_: Callable, rows: Array) -> Array:
+        return _by_blocks(A, rows[1:], rows[0])
+
+    def backwards(_: Callable, rows: Array) -> Array:
+        return _by_blocks(A.T, rows[-2::-1], rows[-1])[::-1]
+
+    # As a linear solve, its gradient is one recursion backwards, and nothing is stored for it.
+    return lax.custom_linear_solve(drives, jnp.concatenate([x0[None], drive]), forwards, backwards)
+
+
+def _by_blocks(A: Array, drive: Array, x0: Array) -> Array:
+    """One product gives what each block adds to the state, which links their starts.
+
+    From those they all advance together.
     """
     time, n = drive.shape
     if time <= 64:
@@ -28,12 +44,18 @@ def linear_recursion(
     return _advance(A, blocks.swapaxes(0, 1), starts)[1].swapaxes(0, 1).reshape(-1, n)[: time + 1]
 
 
+def in_blocks(x: Array, block: int) -> Array:
+    """Split the time axis into blocks, padded with zeros."""
+    padded = jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(len(padded) // block, block, *x.shape[1:])
+
+
 def discounted_sum(A: Float[Array, "n n"], rows: Float[Array, "time n"]) -> Float[Array, " n"]:
     """`sum_t rows[t] A^t`: what the rows say about the first state of a recursion in `A`."""
     time, n = rows.shape
     length = math.isqrt(time)
     powers = observability(A, identity(A), length + 1)
-    blocks = jnp.pad(rows, ((0, -time % length), (0, 0))).reshape(-1, length * n)
+    blocks = in_blocks(rows, length).reshape(-1, length * n)
     sums = blocks @ powers[:-1].reshape(-1, n)
     return _advance(powers[-1].T, sums[::-1], jnp.zeros_like(sums[0]))[0]
 
@@ -46,14 +68,10 @@ def _advance(A: Array, drives: Array, start: Array) -> tuple[Array, Array]:
 def observability(
     A: Float[Array, "n n"], C: Float[Array, "p n"], steps: int
 ) -> Float[Array, "steps p n"]:
-    """`C A^t` for `t < steps`, in about `2 sqrt(steps)` sequential steps."""
-
-    def powers(A: Array, C: Array, steps: int) -> Array:
+    """`C A^t` for `t < steps`. Many of them are found by doubling."""
+    if steps <= 32:
         return lax.scan(lambda rows, _: (rows @ A, rows), C, length=steps)[1]
-
-    if steps <= 256:
-        return powers(A, C, steps)
-    length = math.isqrt(steps)
-    first = powers(A, C, length).reshape(-1, len(A))
-    rows = powers(jnp.linalg.matrix_power(A, length), first, -(-steps // length))
-    return rows.reshape(-1, *C.shape)[:steps]
+    rows, size = C, steps * len(C)
+    while len(rows) < size:
+        rows, A = jnp.concatenate([rows, rows[: size - len(rows)] @ A]), A @ A
+    return rows.reshape(steps, *C.shape)

@@ -53,6 +53,12 @@ def only_routes(compiled: frozenset[str]) -> Iterator[dict[str, Array]]:
         _plan.reset(token)
 
 
+def is_compiled(route: str) -> bool:
+    """Whether the program that is being traced has this route."""
+    plan = _plan.get()
+    return route not in _ruled_out.get() and (plan is None or route in plan.compiled)
+
+
 def rarely(route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: Callable[[], T]) -> T:
     """Return `rare()` if it is needed, and `usual()` otherwise.
 

@@ -15,22 +15,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ..core.doubling import finite_gramian
 from ..core.linalg import epsilon
-from ..core.recursion import discounted_sum
+from ..core.recursion import in_blocks
 from ..core.routes import any_in_batch, rarely
 from .start import Evidence, Gaussian, Start
-from .steps import Filter, Step, Summary, absorb, leap, steady_steps, varying_step
+from .steps import Filter, Step, Summary, absorb, leap, steady_steps, steady_summary, varying_step
 from .trials import Trial, each_trial
 
 BLOCK = 16
 STEADY_BLOCK = 64
-
-
-def in_blocks(x: Array, block: int) -> Array:
-    """Split the time axis into blocks, padded with zeros."""
-    padded = jnp.pad(x, [(0, -len(x) % block)] + [(0, 0)] * (x.ndim - 1))
-    return padded.reshape(len(padded) // block, block, *x.shape[1:])
 
 
 def from_blocks(blocks: PyTree, size: int, levels: int = 1) -> PyTree:
@@ -118,16 +111,6 @@ def link(
 
     first = Summary(*start, Evidence.none(start.cov), jnp.zeros((), start.cov.dtype))
     return lax.scan(advance, first, (jnp.broadcast_to(anchors, pieces.x.shape), pieces))
-
-
-def steady_summary(filter: Filter, x0: Array, trial: Trial) -> Summary:
-    """Filter a trial without gaps."""
-    states, step = steady_steps(filter, x0, trial.y, trial.u)
-    h = jnp.where(trial.is_real[:, None], step.h, 0)
-    score = discounted_sum(step.F, h)
-    information, reach = finite_gramian(step.F.T, step.J, trial.length, len(h))
-    energy = jnp.sum(jnp.where(trial.is_real, step.energy, 0))
-    return Summary(states[trial.length], step.P, Evidence(reach.T, information, score), energy)
 
 
 def by_route(with_gaps: Callable, complete: Callable, trials: Trial, *stacks: PyTree) -> PyTree:

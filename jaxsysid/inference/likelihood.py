@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 from ..core.linalg import epsilon
 from ..core.model import StateSpace, as_model, one_model
 from ..core.routes import rarely
-from .filtering import by_route, cut, link, run_pieces, steady_summary
+from .filtering import by_route, cut, link, run_pieces
 from .start import Evidence, Gaussian, Start, checked_start, given_start
-from .steps import Filter, Summary, absorb, leap, varying_step
+from .steps import Filter, Summary, absorb, leap, steady_summary, varying_step
 from .trials import Trial, data_for, deviations, each_trial, run_on_trials
 
 

@@ -17,7 +17,7 @@ from ..core.labels import Labelled, Labels
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
 from ..core.model import StateSpace, as_model
 from ..core.printing import Printable, is_concrete
-from .filtering import in_blocks
+from ..core.recursion import in_blocks
 from .score import forecast_error
 from .start import samples_to_set_state
 from .steps import Filter

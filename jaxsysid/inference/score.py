@@ -13,9 +13,9 @@ from ..core.calls import run
 from ..core.doubling import finite_gramian
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
 from ..core.model import StateSpace, unlabelled
-from ..core.recursion import discounted_sum, observability
+from ..core.recursion import discounted_sum, in_blocks, observability
 from ..core.routes import rarely
-from .filtering import in_blocks, predicted_states
+from .filtering import predicted_states
 from .simulate import respond, runnable
 from .start import default_start, plausible_start, samples_to_set_state
 from .steps import Filter

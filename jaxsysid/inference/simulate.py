@@ -13,6 +13,7 @@ from ..core import checks
 from ..core.calls import is_traced, replace, run
 from ..core.data import Data, as_data, as_list
 from ..core.frames.timeline import Timeline
+from ..core.lifting import Lifted, block_length
 from ..core.linalg import psd_factor
 from ..core.model import Model, StateSpace, as_model, one_model, unlabelled
 from ..core.noise import regular, sensor, variances
@@ -161,11 +162,11 @@ def respond(
     key: PRNGKeyArray | None = None,
 ) -> Float[Array, "time outputs"]:
     """Simulate in deviations from the offsets."""
-    drive, direct = u @ model.B.T, u @ model.D.T
-    if key is not None:
-        w, v = _draw_noise(model, len(u), key)
-        drive, direct = drive + w, direct + v
-    return linear_recursion(model.A, drive, x0)[:-1] @ model.C.T + direct
+    A, B, C, D = model.A, model.B, model.C, model.D
+    if key is None and (length := block_length(len(u), max(D.shape), len(A))):
+        return Lifted.of(A, B, C, D, length).run(u, x0)[0].reshape(-1, len(C))[: len(u)]
+    w, v = (0, 0) if key is None else _draw_noise(model, len(u), key)
+    return linear_recursion(A, u @ B.T + w, x0)[:-1] @ C.T + u @ D.T + v
 
 
 def _draw_noise(model: StateSpace, steps: int, key: PRNGKeyArray) -> tuple[Array, Array]:

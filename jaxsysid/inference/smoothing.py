@@ -19,10 +19,9 @@ from .filtering import (
     link,
     run_pieces,
     start_matters,
-    steady_summary,
 )
 from .start import Evidence, Gaussian, Start
-from .steps import Filter, Step, Summary, absorb, leap, steady_steps
+from .steps import Filter, Step, Summary, absorb, leap, steady_steps, steady_summary
 from .trials import Trial
 
 

@@ -6,11 +6,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import cholesky, epsilon, identity, symmetric, transposed
+from ..core.doubling import finite_gramian
+from ..core.lifting import Lifted, block_length
+from ..core.linalg import cholesky, epsilon, identity, symmetric, transposed, whiten
 from ..core.model import StateSpace
 from ..core.noise import Sensor, Steady, regular, sensor, steady
-from ..core.recursion import linear_recursion
+from ..core.recursion import discounted_sum, linear_recursion
 from .start import Evidence, Gaussian
+from .trials import Trial
 
 
 class Filter(NamedTuple):
@@ -60,6 +63,43 @@ def steady_steps(filter: Filter, x0: Array, y: Array, u: Array) -> tuple[Array, 
     energy = jnp.sum((error - moved @ sensor.C.T) ** 2, axis=1) + jnp.sum(h * moved, axis=1)
     energy += sensor.log_determinant + log_determinant
     return states, Step(states[:-1], P, h, symmetric(weights.T @ sensor.C), F, energy)
+
+
+def steady_summary(filter: Filter, x0: Array, trial: Trial) -> Summary:
+    """Filter a trial without gaps, and keep nothing of each sample."""
+    model, _, sensor, (P, F, _, weights, _) = filter
+    size = len(trial.y)
+    if length := block_length(size, model.n_outputs + model.n_inputs, model.order):
+        x, score, energy = _by_lifting(filter, x0, trial, length)
+    else:
+        states, step = steady_steps(filter, x0, trial.y, trial.u)
+        x, energy = states[trial.length], jnp.sum(jnp.where(trial.is_real, step.energy, 0))
+        score = discounted_sum(F, jnp.where(trial.is_real[:, None], step.h, 0))
+    information, reach = finite_gramian(F.T, symmetric(weights.T @ sensor.C), trial.length, size)
+    return Summary(x, P, Evidence(reach.T, information, score), energy)
+
+
+def _by_lifting(filter: Filter, x0: Array, trial: Trial, length: int) -> tuple[Array, Array, Array]:
+    """The last state, the score and the energy, from the system that whitens the innovations."""
+    model, _, sensor, (P, F, gain, _, log_determinant) = filter
+    eye = identity(sensor.C.T)
+
+    def whitened(G: Array, slack: float) -> Array:
+        V = G @ G.T + (G @ sensor.C) @ P @ (G @ sensor.C).T
+        return whiten(cholesky(V + slack * jnp.trace(V) * eye), G)
+
+    # The second round wins back the digits that a tiny output noise costs the first.
+    G = whitened(lax.stop_gradient(whitened(eye, 8 * epsilon(P))), epsilon(P) ** 1.5)
+    to_z = sensor.whiten(jnp.concatenate([eye, -model.D], axis=1))
+    B = gain @ to_z + jnp.pad(model.B, ((0, 0), (len(eye), 0)))
+    lifted = Lifted.of(F, B, -G @ sensor.C, G @ to_z, length)
+    samples = jnp.concatenate([trial.y, trial.u], axis=1)
+    white, starts = lifted.run(samples, x0)
+    real = jnp.arange(white.size).reshape(white.shape) < trial.length * len(eye)
+    white = jnp.where(real, white, 0)
+    energy = jnp.sum(white**2) + trial.length * (sensor.log_determinant + log_determinant)
+    score = -discounted_sum(lifted.powers[-1], white @ lifted.C)
+    return lifted.state_at(trial.length, samples, starts), score, energy
 
 
 def varying_step(model: StateSpace, state: Gaussian, sample: tuple) -> tuple[Gaussian, Step]:

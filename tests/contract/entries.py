@@ -5,6 +5,7 @@ A new one joins the contract with a line in `ENTRIES`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import equinox as eqx
 import jax
@@ -52,6 +53,16 @@ def pcca():
     return sid.fit_pcca(RECORDS["clean"], order=2, horizon=2).model
 
 
+@cache
+def mixture():
+    z = np.tanh(sid.datasets.sample(DRIVEN, 400).y), sid.datasets.sample(DRIVEN, 400).u
+    return sid.fit_mixture(sid.Data(*z), components=2, key=KEY, **SMALL).model
+
+
+def streamed(z):
+    return sid.moments(z[:50], horizon=3).update(z[50:])
+
+
 @dataclass
 class Entry:
     call: Callable
@@ -84,12 +95,25 @@ ENTRIES = {
     "sweep_subspace": Entry(lambda z, t: sid.sweep_subspace(z, ridges=t * RIDGES / 30, **SMALL)),
     "fit_pcca": fit(lambda z, t: sid.fit_pcca(z, ridge=t, **SMALL)),
     "cca": fit(lambda z, t: sid.cca(z[:-1], z[1:], rank=1, ridge=t)),
+    "moments": Entry(lambda z, t: sid.fit_subspace(streamed(z), order=2, ridge=t)),
+    "fit_mixture": Entry(
+        lambda z, t: sid.fit_mixture(driven(z + t), components=2, key=KEY, **SMALL),
+        differentiable=False,  # Its clusters and its choice among starts are discrete.
+    ),
     "refine": Entry(lambda z, t: sid.refine(varied(DRIVEN, t), driven(z), **FEW_STEPS)),
     "refine_pcca": Entry(lambda z, t: sid.refine_pcca(pcca(), z, prior=100 * t, **FEW_STEPS)),
     "forecast": Entry(lambda z, t: sid.forecast(varied(DRIVEN, t), driven(z), 3, u=np.ones(3))),
     "simulate": Entry(lambda z, t: sid.simulate(varied(DRIVEN, t), z[:, 1], key=KEY)),
     "score": Entry(lambda z, t: sid.score(varied(DRIVEN, t), driven(z))),
     "score, steps": Entry(lambda z, t: sid.score(varied(FREE, t), z, steps=2)),
+    "forecast, mixture": Entry(
+        lambda z, t: sid.forecast(mixture(), driven(z), 3, u=t * np.ones(3))
+    ),
+    "simulate, mixture": Entry(lambda z, t: sid.simulate(mixture(), t * z[:, 1], key=KEY)),
+    "score, mixture": Entry(lambda z, t: sid.score(mixture(), driven(z + t))),
+    "log_likelihood, long": Entry(
+        lambda z, t: sid.log_likelihood(varied(FREE, t), z[np.arange(6200) % SAMPLES]), ("clean",)
+    ),
     "kalman_filter": Entry(lambda z, t: sid.kalman_filter(varied(FREE, t), z)),
     "kalman_smoother": Entry(lambda z, t: sid.kalman_smoother(varied(FREE, t), z)),
     "log_likelihood": Entry(lambda z, t: sid.log_likelihood(varied(DRIVEN, t), driven(z))),

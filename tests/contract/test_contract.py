@@ -33,6 +33,8 @@ def invariants(result):
     """The parts of a result that no change of the state's basis moves."""
     if hasattr(result, "model"):
         return [invariants(result.model), getattr(result, "error", None)]
+    if isinstance(result, sid.Mixture):
+        return sid.simulate(result, np.ones(4))
     if isinstance(result, sid.StateSpace):
         A, C = result.A, result.C
         noise = [C @ result.Q @ C.T, result.R, C @ A @ result.S]

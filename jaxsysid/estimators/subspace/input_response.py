@@ -16,11 +16,10 @@ from jaxtyping import Array, Bool, Float, Int
 from ...core.bridge import bridge
 from ...core.calls import replace
 from ...core.doubling import radius
-from ...core.linalg import cholesky, epsilon, identity, positive_or_one, probe, whiten
+from ...core.linalg import cholesky, epsilon, identity, positive_or_one, probe, transposed, whiten
 from ...core.record import Record
 from ...core.recursion import observability
-from ...core.routes import any_in_batch, rarely
-from ...windows.lags import transposed
+from ...core.routes import any_in_batch, is_compiled, rarely
 from ...windows.survey import Channels
 
 _PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
@@ -110,27 +109,28 @@ def _piece_grams(
 ) -> Float[Array, "pieces features features"]:
     """For each piece, the Gram matrix of `[basis; (filtered input; input) for each; outputs]`."""
     size, p = basis.shape[1], record.n_outputs
-    u, restarts = record.u, jnp.zeros(_RESTARTS, jnp.int32)
-    if record.n_inputs:
-        u, restarts = rarely(
-            "gaps", channels.has_gaps, lambda: _mend_inputs(record), lambda: (record.u, restarts)
-        )
-    borders = jnp.sort(jnp.concatenate([record.ends, restarts]))
+    u, borders = record.u, record.ends
+    if record.n_inputs and is_compiled("gaps"):
+        whole = record.u, jnp.zeros(_RESTARTS, jnp.int32)
+        u, restarts = rarely("gaps", channels.has_gaps, lambda: _mend_inputs(record), lambda: whole)
+        borders = jnp.sort(jnp.concatenate([borders, restarts]))
     pieces = _pieces(borders, length, record.size // size + len(borders))
     mended = replace(record, u=u)
     points = 2 << (size - 1).bit_length()
-    spectrum = jnp.fft.rfft(jnp.pad(basis[:, :-1], ((0, 0), (1, 0))), points)
+    delayed = jnp.pad(basis[:, :-1], ((0, 0), (1, 0)))
+    spectrum = jnp.fft.rfft(delayed, points)
+    constant = jnp.pad(jnp.cumsum(delayed, axis=1), ((0, 1), (0, 0)), constant_values=1)
 
     @jax.checkpoint
     def gram(first: Array, length: Array) -> Array:
         index, inside = first + jnp.arange(size), jnp.arange(size) < length
         raw = mended.rows(index)
         z = (jnp.where(jnp.isfinite(raw), raw - channels.mean, 0) * channels.inverse_scale).T
-        inputs = jnp.where(inside, jnp.pad(z[p:], ((0, 1), (0, 0)), constant_values=1), 0)[:, None]
+        inputs = jnp.where(inside, z[p:], 0)[:, None]
         filtered = jnp.fft.irfft(jnp.fft.rfft(inputs, points) * spectrum)[..., :size]
         forced = jnp.concatenate([filtered, inputs], axis=1).reshape(-1, size)
         counted = inside & jnp.isfinite(record.rows(index)).all(1)
-        features = jnp.where(counted, jnp.concatenate([basis, forced, z[:p]]), 0)
+        features = jnp.where(counted, jnp.concatenate([basis, forced, constant, z[:p]]), 0)
         return features @ features.T
 
     def nothing(first: Array, length: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ...core.linalg import epsilon, resolution
+from ...core.linalg import cholesky, epsilon, identity, resolution
 from ...core.record import Record
 from ...core.recursion import observability
 from ...core.result import Status, first_failure, seal
@@ -201,7 +201,16 @@ def _excites_too_little(cov: Array, layout: Layout) -> Bool[Array, ""]:
     k, p, m = layout
     place = np.argsort(layout.columns).reshape(2 * k, p + m)[:, p:].T
     own = jax.vmap(lambda i: lax.stop_gradient(cov)[i[:, None], i])(place)
-    values = jnp.linalg.eigvalsh(own)[:, ::-1]
-    faint = max(1e-8, 16 * epsilon(cov)) * values[:, :1]
-    abrupt = (values[:, 1 : k + 1] <= 1e-8 * values[:, :k]) & (values[:, :k] > 1e5 * faint)
-    return jnp.any(values[:, 2:3] <= faint) | abrupt.any()
+    share = max(1e-8, 16 * epsilon(cov))
+
+    def count() -> Array:
+        values = jnp.linalg.eigvalsh(own)[:, ::-1]
+        faint = share * values[:, :1]
+        abrupt = (values[:, 1 : k + 1] <= 1e-8 * values[:, :k]) & (values[:, :k] > 1e5 * faint)
+        return jnp.any(values[:, 2:3] <= faint) | abrupt.any()
+
+    # A Cholesky factor shows far sooner that no eigenvalue is faint.
+    shift = share * jnp.trace(own, axis1=1, axis2=2)[:, None, None] * identity(own)
+    return rarely(
+        "ill-conditioned", jnp.isnan(cholesky(own - shift)).any(), count, lambda: jnp.array(False)
+    )

@@ -1,4 +1,4 @@
-"""Tests that compile too much for the suite: `pytest benchmarks/test_subspace_slow.py`."""
+"""Closed loops and sweeps whose programs are too large for the quick suite."""
 
 import jax
 import numpy as np
@@ -9,14 +9,10 @@ from scipy.linalg import solve_discrete_are
 
 import jaxsysid as sid
 from jaxsysid.datasets import random_system, sample
-from tests import reference
-from tests.test_closed_loop import closed_loop, fit, scalar_loop
-from tests.test_subspace_choices import PLANT
 
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
+from .. import reference
+from ..test_closed_loop import closed_loop, fit, scalar_loop
+from ..test_subspace_choices import PLANT
 
 
 @pytest.mark.parametrize("radius", [0.95, 1.1])
