@@ -49,13 +49,13 @@ def warm(call: Callable[[], Any], budget: float = 1.0) -> float:
     return float(np.median(times))
 
 
-def best_of_threads(call: Callable[[], Any]) -> float:
+def best_of_threads(call: Callable[[], Any], budget: float = 1.0) -> float:
     from threadpoolctl import threadpool_limits
 
     times = []
     for threads in (1, 2):
         with threadpool_limits(threads):
-            times.append(warm(call))
+            times.append(warm(call, budget))
     return min(times)
 
 

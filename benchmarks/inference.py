@@ -22,11 +22,12 @@ def problem(gaps=0.0):
 def statsmodels(model, y):
     from statsmodels.tsa.statespace.kalman_smoother import KalmanSmoother
 
-    peer = KalmanSmoother(OUTPUTS, ORDER)
+    peer = KalmanSmoother(model.n_outputs, model.order)
     peer.bind(np.ascontiguousarray(y))
-    peer["design"], peer["obs_cov"], peer["transition"] = model.C, model.R, model.A
-    peer["selection"], peer["state_cov"] = np.eye(ORDER), model.Q
-    peer.initialize_known(np.zeros(ORDER), solve_discrete_lyapunov(model.A, model.Q))
+    peer["design"], peer["transition"] = model.C, model.A
+    peer["obs_cov"] = model.R if model.R.ndim == 2 else np.diag(model.R)
+    peer["selection"], peer["state_cov"] = np.eye(model.order), model.Q
+    peer.initialize_known(np.zeros(model.order), solve_discrete_lyapunov(model.A, model.Q))
     peer.set_smoother_output(0, smoother_state=True, smoother_state_cov=True)
     return peer
 

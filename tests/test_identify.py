@@ -113,7 +113,8 @@ def test_the_validation_score_is_that_of_score_on_the_held_out_parts(data):
     error = validation.error(validation.squares([resized(PLANT, 18)] * 2))
     parts = [sid.Data(data.y[rows], data.u[rows]) for rows in (slice(700, None), slice(300))]
     errors = [1 - sid.score(PLANT, part).mean() / 100 for part in parts]
-    assert_allclose(error, np.sqrt(np.prod(errors)), rtol=1e-8)
+    # The first states are fitted with the whole record's scales, and by `score` with the part's.
+    assert_allclose(error, np.sqrt(np.prod(errors)), rtol=1e-4)
 
 
 @given(samples=st.integers(30, 10**6))

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from numpy.testing import assert_equal
+from numpy.testing import assert_allclose, assert_equal
+from scipy.signal import lfilter
 
 import jaxsysid as sid
 
@@ -70,6 +71,20 @@ def test_a_file_of_format_1_stays_readable():
         time_unit="s",
     )
     assert eqx.tree_equal(sid.load(Path(__file__).parent / "files" / "format-1.npz"), expected)
+
+
+def test_the_other_kinds_of_format_1_stay_readable():
+    """The last two were made from the first 300 samples of this record."""
+    kinds = "pcca", "continuous", "mixture", "moments"
+    files = (Path(__file__).parent / "files" / f"format-1-{kind}.npz" for kind in kinds)
+    pcca, continuous, mixture, moments = map(sid.load, files)
+    assert eqx.tree_equal(pcca, MODELS["pcca"])
+    assert eqx.tree_equal(continuous, MODELS["continuous"], rtol=1e-12)
+    u = np.sin(np.arange(400) ** 2 / 50)
+    y = np.tanh(2 * lfilter([0, 1], [1, -0.7], u))
+    assert sid.score(mixture, sid.Data(y, u)) > 90
+    resumed = moments.update(sid.Data(y[300:], u[300:]))
+    assert_allclose(sid.fit_dmd(resumed).A, sid.fit_dmd(sid.Data(y, u)).A, 1e-9)
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(path, monkeypatch):

@@ -24,7 +24,7 @@ class Trial(NamedTuple):
 
     y: Float[Array, "*stack time outputs"]
     u: Float[Array, "*stack time inputs"]
-    length: Int[Array | np.ndarray, "*stack"]
+    length: Int[Any, "*stack"]
 
     @property
     def is_real(self) -> Bool[Array, "*stack time"]:

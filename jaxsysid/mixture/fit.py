@@ -146,9 +146,8 @@ def _fit_mixture(
 
     offsets, scales = (jnp.split(x, [record.n_outputs]) for x in (channels.mean, channels.scale))
     unset: Any = None
-    draft = Mixture(
-        blend, unset, clustering.regimes, unset, unset, *offsets, *scales, labels=Labels()
-    )
+    fields: Any = blend, unset, clustering.regimes, unset, unset, *offsets, *scales
+    draft = Mixture(*fields, labels=Labels())
     model = calibrated(draft, blend, lanes, follow(blend, lanes, jnp.int32(1)))
     code = first_failure(
         {

@@ -1,5 +1,6 @@
 """The linear candidates of `identify`: sketch many, refine a few, and choose on held-out rows."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -65,6 +66,7 @@ class Search:
         self.failures: list[Candidate] = []
         self.windows = functools.cache(functools.partial(WindowRows.of, source))
         self.validation: Validation
+        self._states_shown = 0
         # By order: the subspace fit to refine, and that or its drifting form to judge the order by.
         self._standing: dict[int, tuple[Entry, Entry]] = {}
 
@@ -103,14 +105,19 @@ class Search:
         return self.validation.leads is None and self.source.outputs <= _ORDERS[0][-1]
 
     def choice(self, among: list[Entry] | None = None) -> Entry:
-        """The smallest of those that tie with the best. Growth must clearly beat every decay."""
+        """The smallest of those that tie with the best. What is unlikely must clearly win."""
         entries = _by_score(among or self.entries)
-        stable = [entry for entry in entries if not entry.candidate.growing]
-        if stable:
-            lead, deviation = self.validation.lead(entries[0].squares, stable[0].squares)
-            entries = entries if lead > 2 * deviation else stable
+        for unlikely, deviations in (lambda c: c.growing, 2), (self._lacks_support, 4):
+            if others := [entry for entry in entries if not unlikely(entry.candidate)]:
+                lead, deviation = self.validation.lead(entries[0].squares, others[0].squares)
+                entries = entries if lead > deviations * deviation else others
         tied = (e for e in entries if self.validation.ties(e.squares, entries[0].squares))
         return min(tied, key=lambda entry: (entry.candidate.components, entry.candidate.order))
+
+    def _lacks_support(self, candidate: Candidate) -> bool:
+        """Whether it has states that no horizon shows. Among hundreds, one such wins by luck."""
+        states = candidate.order - candidate.drifts * (self.source.outputs - 1)
+        return candidate.method in ("cca", "ssarx") and states > self._states_shown
 
     def _add_drifting(self, entry: Entry) -> Entry | None:
         """The same with wandering levels, which count only if the held-out rows show a drift."""
@@ -151,6 +158,10 @@ class Search:
             biased = (Candidate("cca", 1, k, failure="biased by feedback") for k in self.horizons)
             self.failures.extend(biased)
             settings = [setting for setting in settings if setting[0] == "ssarx"]
+        for fold, horizon in itertools.product(self.folds, self.horizons):
+            with contextlib.suppress(ValueError):  # Its candidates give the reason.
+                shown = sketch(fold.fitted, horizon, settings[0][0], 0.0).states_above_chance()
+                self._states_shown = max(self._states_shown, shown)
         for orders in _ORDERS:
             for order, (method, horizon, ridge) in itertools.product(orders, settings):
                 # Without states, all the settings give one model.

@@ -17,6 +17,8 @@ from scipy import linalg
 from ..core.bridge import bridge
 from ..core.calls import replace, run
 from ..core.model import StateSpace
+from ..estimators.subspace.choice import state_price
+from ..estimators.subspace.realisation import Layout
 from .spans import Source
 
 Rows = Float[np.ndarray, "k width"]
@@ -79,12 +81,19 @@ class Sketch:
         upper, state = _whiten(state_map @ past, 0)
         state_map = linalg.solve_triangular(upper, state_map, trans="T")
 
+        self._correlations = correlations
+        self._size = np.float64(windows.windows), Layout(k, p, samples.shape[1] - p)
         self.most_states = min(len(state_map), (k - 1) * p)
         self._x, self._following = (state_map @ flat(samples[t : k + t]) for t in (0, 1))
         self._y, self._u = samples[k, :p], samples[k, p:]
         self._observability = future @ state.T if method == "cca" else None
         self._feedthrough = feedthrough
         self._correlated = windows.windows > _WINDOWS_PER_OUTPUT * p
+
+    def states_above_chance(self) -> int:
+        """The order that `fit_subspace` would choose, if there is no ridge."""
+        price = run(state_price, self._size[0], layout=self._size[1])
+        return int(np.sum(self._correlations**2 > -np.expm1(-price) + np.isinf(price)))
 
     def model(self, order: int, stable: bool) -> StateSpace:
         """Of the standardised channels. `stable` mirrors the poles outside the unit circle."""

@@ -39,7 +39,7 @@ class PooledWindows(Windows):
             length,
             weights=jnp.stack([scatter.running.weight for scatter, _ in groups]),
             means=means if shift is None else means - jnp.tile(shift, length),
-            squares=sum(scatter.running.squares[span, span] for scatter, span in groups),
+            squares=jnp.stack([s.running.squares[span, span] for s, span in groups]).sum(0),
             root=jnp.concatenate([scatter.root[: span.stop, span] for scatter, span in groups]),
         )
 

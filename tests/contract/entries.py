@@ -49,14 +49,20 @@ def varied(model, t):
     return eqx.tree_at(lambda m: (m.A, m.Q), model, (model.A * (1 - t), model.Q * (1 + t)))
 
 
+def nudged(model, z, t):
+    return varied(model, t + z[0, 0] ** 2 / 99)
+
+
 def pcca():
     return sid.fit_pcca(RECORDS["clean"], order=2, horizon=2).model
 
 
 @cache
 def mixture():
-    z = np.tanh(sid.datasets.sample(DRIVEN, 400).y), sid.datasets.sample(DRIVEN, 400).u
-    return sid.fit_mixture(sid.Data(*z), components=2, key=KEY, **SMALL).model
+    with jax.core.eval_context():  # The first call may come under a transformation.
+        data = sid.datasets.sample(DRIVEN, 400)
+        data = sid.Data(np.tanh(data.y), data.u)
+        return sid.fit_mixture(data, components=2, key=KEY, **SMALL).model
 
 
 def streamed(z):
@@ -106,10 +112,8 @@ ENTRIES = {
     "simulate": Entry(lambda z, t: sid.simulate(varied(DRIVEN, t), z[:, 1], key=KEY)),
     "score": Entry(lambda z, t: sid.score(varied(DRIVEN, t), driven(z))),
     "score, steps": Entry(lambda z, t: sid.score(varied(FREE, t), z, steps=2)),
-    "forecast, mixture": Entry(
-        lambda z, t: sid.forecast(mixture(), driven(z), 3, u=t * np.ones(3))
-    ),
-    "simulate, mixture": Entry(lambda z, t: sid.simulate(mixture(), t * z[:, 1], key=KEY)),
+    "forecast, mixture": Entry(lambda z, t: sid.forecast(mixture(), driven(z), 2, u=[t, 1])),
+    "simulate, mixture": Entry(lambda z, t: sid.simulate(mixture(), t + z[:, 1], key=KEY)),
     "score, mixture": Entry(lambda z, t: sid.score(mixture(), driven(z + t))),
     "log_likelihood, long": Entry(
         lambda z, t: sid.log_likelihood(varied(FREE, t), z[np.arange(6200) % SAMPLES]), ("clean",)
@@ -117,12 +121,12 @@ ENTRIES = {
     "kalman_filter": Entry(lambda z, t: sid.kalman_filter(varied(FREE, t), z)),
     "kalman_smoother": Entry(lambda z, t: sid.kalman_smoother(varied(FREE, t), z)),
     "log_likelihood": Entry(lambda z, t: sid.log_likelihood(varied(DRIVEN, t), driven(z))),
-    "log_likelihood, PCCA": Entry(lambda z, t: sid.log_likelihood(pcca(), t * z)),
-    "posterior": Entry(lambda z, t: pcca().posterior(past=t * z[19:21])),
-    "backward_model": Entry(lambda z, t: sid.backward_model(varied(FREE, t + z[0, 0] ** 2 / 99))),
+    "log_likelihood, PCCA": Entry(lambda z, t: sid.log_likelihood(pcca(), t + z)),
+    "posterior": Entry(lambda z, t: pcca().posterior(past=t + z[19:21])),
+    "backward_model": Entry(lambda z, t: sid.backward_model(nudged(FREE, z, t))),
     "spectral_radius": Entry(lambda z, t: sid.spectral_radius(z[:3] + t)),
-    "step_response": Entry(lambda z, t: sid.step_response(varied(DRIVEN, t * z[0, 0]), 5)),
+    "step_response": Entry(lambda z, t: sid.step_response(nudged(DRIVEN, z, t), 5)),
     "frequency_response": Entry(
-        lambda z, t: sid.frequency_response(varied(DRIVEN, t * z[0, 0]), [0.1, 0.3]).magnitude
+        lambda z, t: sid.frequency_response(nudged(DRIVEN, z, t), [0.1, 0.3]).magnitude
     ),
 }

@@ -1,17 +1,15 @@
 """`sweep_dmd`: choose DMD's ridge by its multi-step error on held-out samples."""
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
 from ...core import checks
 from ...core.calls import is_traced, replace, run
-from ...core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ...core.data import as_data
 from ...core.doubling import radius, radius_tolerance, rough_radius
 from ...core.linalg import positive_or_one, resolution, safe_sqrt
 from ...core.record import Record, pack
@@ -19,6 +17,7 @@ from ...core.result import Status, deliver, first_failure, seal
 from ...core.routes import rarely
 from ...windows.gram import window_sums
 from ..growth import stability_costs_too_much
+from ..sweeping import each_ridge, validation_data
 from .fit import dmd_settings, dmd_side, explain_dmd
 from .model import Settings, dmd_windows, fit_windows
 from .operator import DMDFit
@@ -27,7 +26,6 @@ from .validation import Spectrum, fewer_channels, rollout_squares, rollouts, spe
 _GRID = 48
 _FOLDS = 5
 _PREDICTIONS = 2000  # A short record starts roll-outs more densely, to make about this many.
-_BATCH_VALUES = 2**20
 
 
 class DMDSweep(DMDFit):
@@ -85,7 +83,9 @@ def sweep_dmd(
     """
     data = as_data(data)
     settings = dmd_settings(data, rank, delays, center)
-    held_out = data if valid is None else _validation_data(valid, data, settings)
+    held_out = data if valid is None else validation_data(valid, data)
+    if max(held_out.lengths) <= settings.delays:
+        raise ValueError(f"valid needs more than delays={settings.delays} samples. Pass more.")
     steps = min(checks.count("steps", steps), max(held_out.lengths))
     max_radius = _radius_cap(max_radius)
     if ridges is not None:
@@ -102,20 +102,6 @@ def sweep_dmd(
         steps=steps,
     )
     return deliver(sweep, data, lambda status: _explain(status, sweep, max_radius, settings))
-
-
-def _validation_data(valid: Any, data: Data, settings: Settings) -> Data:
-    valid = as_data(valid, "valid", like=data.labels)
-    if (valid.n_outputs, valid.n_inputs) != (data.n_outputs, data.n_inputs):
-        raise ValueError(
-            f"valid has {valid.n_outputs} outputs and {valid.n_inputs} inputs, but data has "
-            f"{data.n_outputs} and {data.n_inputs}. Give both the same channels."
-        )
-    if max(valid.lengths) <= settings.delays:
-        raise ValueError(f"valid needs more than delays={settings.delays} samples. Pass more.")
-    refuse_infinities(valid)
-    refuse_empty_channels(valid)
-    return valid
 
 
 def _radius_cap(value: Any) -> Any:
@@ -217,14 +203,6 @@ def _sweep(
     return seal(
         DMDSweep(fit.model, code, fit._gains, delays, grid[chosen], grid, error, radii, norms)
     )
-
-
-def each_ridge(function: Callable[[Array], PyTree], ridges: Array, values: int) -> PyTree:
-    """`vmap` over the ridges, in batches that bound the memory if each holds `values` values."""
-    batches = -(-len(ridges) // max(_BATCH_VALUES // values, 1))
-    padded = jnp.pad(ridges, (0, -len(ridges) % batches), mode="edge").reshape(batches, -1)
-    results = lax.map(jax.vmap(function), padded)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(ridges)], results)
 
 
 def _default_grid(whole: Spectrum, delays: int, max_radius: Array) -> Float[Array, " ridges"]:

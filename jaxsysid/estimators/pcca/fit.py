@@ -17,7 +17,8 @@ from ...windows.moments import Moments, as_source, own_horizon, packed
 from ...windows.reading import windows_of
 from ...windows.survey import Channels
 from ..cca import Canonical, all_correlations, canonical
-from ..subspace.fit import check_windows, explain_windows, window_failure
+from ..subspace.fit import check_windows, explain_windows
+from ..subspace.model import window_failure
 from ..subspace.realisation import Layout
 from .factors import Factors, noise_floor
 from .model import PCCA

@@ -79,21 +79,26 @@ def _arx_criterion(record: Record, *, lags: int) -> Float[Array, " lags+1"]:
 
 
 def _order_criterion(record: Record | Moments, *, settings: Settings) -> Float[Array, " rank+1"]:
-    """The information about the future that each order leaves unused, plus a price per state.
-
-    The price is that of a state's parameters, as in the BIC, plus a margin over the largest
-    correlation that windows of this size show by chance. It is infinite if chance alone gives 1.
-    """
-    k, p, m = settings.layout
+    """The information about the future that each order leaves unused, plus a price per state."""
     no_ridge = jnp.zeros((), jax.tree.leaves(record)[0].dtype)
     observed = observe(record, no_ridge, settings)
     states = find_states(observed, no_ridge, settings)
     squares = jnp.where(states.active, states.pairs.correlations**2, 0)
     information = -jnp.log(jnp.maximum(1 - squares, epsilon(squares)))
+    unused = jnp.pad(lax.cumsum(information, reverse=True), (0, 1))
+    price = state_price(observed.moments.count, layout=settings.layout)
+    return jnp.where(jnp.isinf(price), jnp.inf, unused + price * jnp.arange(settings.rank + 1))
 
-    count = jnp.maximum(observed.moments.count - k * m, 2)
+
+def state_price(windows: Float[Array, ""], *, layout: Layout) -> Float[Array, ""]:
+    """What `-log(1 - correlation^2)` must exceed for a state to count.
+
+    It is the price of its parameters, as in the BIC, plus a margin over the largest correlation
+    that windows of this size show by chance. It is infinite if chance alone gives 1.
+    """
+    k, p, m = layout
+    count = jnp.maximum(windows - k * m, 2)
     future, past = k * p / count, k * (p + m) / count
     chance = -jnp.log1p(-((jnp.sqrt(future * (1 - past)) + jnp.sqrt(past * (1 - future))) ** 2))
     price = 1.3 * chance + (p + m / 2) * jnp.log(count) / count
-    unused = jnp.pad(lax.cumsum(information, reverse=True), (0, 1))
-    return jnp.where(future + past < 1, unused + price * jnp.arange(settings.rank + 1), jnp.inf)
+    return jnp.where(future + past < 1, price, jnp.inf)

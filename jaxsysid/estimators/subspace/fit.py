@@ -14,7 +14,6 @@ from ...core.result import Status, deliver
 from ...windows.moments import Moments, as_source, own_horizon, packed
 from .choice import choose_horizon, choose_order, shared_rank
 from .model import Settings, find_states, realise
-from .model import window_failure as window_failure
 from .realisation import Layout
 from .result import SubspaceFit, truncate
 from .windows import observe

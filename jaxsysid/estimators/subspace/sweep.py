@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ...core import checks
 from ...core.calls import replace, run
-from ...core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ...core.data import Data, as_data
 from ...core.doubling import radius
 from ...core.linalg import positive_or_one, safe_sqrt
 from ...core.record import Record, pack
@@ -19,7 +19,7 @@ from ...core.result import Status, deliver, first_failure, seal
 from ...windows.covariance import window_covariance
 from ...windows.gram import Windows
 from ...windows.reading import windows_of
-from ..dmd.sweep import each_ridge
+from ..sweeping import each_ridge, validation_data
 from .fit import choose_settings, explain_windows
 from .model import Observed, Settings, by_method, find_states, realise
 from .result import SubspaceFit
@@ -88,7 +88,7 @@ def sweep_subspace(
     data = as_data(data)
     ridges = _GRID if ridges is None else checks.penalty("ridges", ridges, ndim=1)
     steps = checks.count("steps", steps)
-    valid = None if valid is None else _validation_data(valid, data)
+    valid = None if valid is None else validation_data(valid, data)
     record = pack(data, pad=False)
     settings, choice = choose_settings(data, record, order, horizon, method, stable, feedthrough)
     steps = _steps_that_fit(steps, data, valid, settings.layout.horizon)
@@ -106,18 +106,6 @@ def sweep_subspace(
     )
     sweep = replace(sweep, criterion=choice.criterion, horizon_criterion=choice.aic)
     return deliver(sweep, data, partial(_explain, data=data, settings=settings, steps=steps))
-
-
-def _validation_data(valid: Any, data: Data) -> Data:
-    valid = as_data(valid, "valid", like=data.labels)
-    if (valid.n_outputs, valid.n_inputs) != (data.n_outputs, data.n_inputs):
-        raise ValueError(
-            f"valid has {valid.n_outputs} outputs and {valid.n_inputs} inputs, but data has "
-            f"{data.n_outputs} and {data.n_inputs}. Give both the same channels."
-        )
-    refuse_infinities(valid)
-    refuse_empty_channels(valid)
-    return valid
 
 
 def _steps_that_fit(steps: int, data: Data, valid: Data | None, horizon: int) -> int:
