@@ -33,6 +33,7 @@ ODD = {
     "500 trials": (40_000, 4, 6, 8),
     "20% gaps": (20_000, 4, 6, 8),
 }
+ON_ODD_RECORDS = "fit_dmd", "fit_subspace", "forecast", "kalman_smoother"
 
 
 @cache
@@ -176,11 +177,6 @@ if __name__ == "__main__":
         model, y, shape = problem(size)
         jobs = fits(y, shape) | uses(model, y) | (blocks(model, y) if size in SIZES else {})
         for name, job in jobs.items():
-            wanted = size in SIZES or name in (
-                "fit_dmd",
-                "fit_subspace",
-                "forecast",
-                "kalman_smoother",
-            )
+            wanted = size in SIZES or name in ON_ODD_RECORDS
             if wanted and all(word in f"{name} {size}" for word in words):
                 row(name, size, *job, y, "jit" in sys.argv)
