@@ -80,8 +80,10 @@ def autoregression_error(train, test, lags):
 
     def regression(z):
         rows = sliding_window_view((z - mean) / std, lags + 1, axis=0)
-        rows = rows[np.isfinite(rows).all((1, 2))]
-        return np.c_[rows[..., :-1].reshape(len(rows), -1), np.ones(len(rows))], rows[:, :p, -1]
+        whole = np.isfinite(rows).all((1, 2))
+        rows = rows[whole] if whole.sum() > 3 * rows[0].size else np.nan_to_num(rows)
+        constant = np.full(len(rows), lags > 1)  # DMD has none, beyond the means.
+        return np.c_[rows[..., :-1].reshape(len(rows), -1), constant], rows[:, :p, -1]
 
     coefficients = np.linalg.lstsq(*regression(known), rcond=1e-10)[0]
     past, y = (x[SETTLED - lags :] for x in regression(unseen))

@@ -97,10 +97,16 @@ def shielded(function: Callable[..., T], succeeded: Callable[[T], Bool[Array, ""
     whatever the members of a batch share. So the tangents are masked on their way in.
     """
 
+    def tied(*args: PyTree) -> T:
+        # Under `vmap` the mask batches every tangent, and JAX needs the values batched alike.
+        result = function(*args)
+        ok = succeeded(result)
+        return jax.tree.map(lambda x: jnp.where(ok, x, x) if _is_float(x) else x, result)
+
     @jax.custom_jvp
     def wrapped(*args: PyTree) -> T:
         with jax.default_matmul_precision("highest"):
-            return function(*args)
+            return tied(*args)
 
     @partial(wrapped.defjvp, symbolic_zeros=True)
     def _derivative(args: PyTree, tangents: PyTree) -> tuple[T, T]:
@@ -110,7 +116,7 @@ def shielded(function: Callable[..., T], succeeded: Callable[[T], Bool[Array, ""
         moving, fixed = eqx.partition(args, moves)
         # Derivative rules that name no precision, such as that of QR, read it from here.
         with jax.default_matmul_precision("highest"):
-            result, linear = jax.linearize(lambda x: function(*eqx.combine(x, fixed)), moving)
+            result, linear = jax.linearize(lambda x: tied(*eqx.combine(x, fixed)), moving)
             ok = succeeded(result)
             masked = jax.tree.map(lambda dx: jnp.where(ok, dx, 0), eqx.filter(tangents, moves))
             return result, linear(masked)

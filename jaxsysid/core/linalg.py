@@ -178,7 +178,13 @@ def precise_factor(
         inverse = whiten(rough, identity(gram))
         return gram_of(inverse) + (inverse * floor) @ inverse.T
 
-    rough = lax.stop_gradient(cholesky(gram + jnp.diag(ridge) + slack))
+    # Where a few samples dwarf the rest, as in a decay, `gram` has far more rounding than usual.
+    fixed = lax.stop_gradient(gram + jnp.diag(ridge))
+    rough, tries = lax.while_loop(
+        lambda state: jnp.isnan(state[0]).any() & (state[1] < 6),
+        lambda state: (cholesky(fixed + slack * 30 ** state[1]), state[1] + 1),
+        (jnp.full_like(fixed, jnp.nan), jnp.zeros((), gram.dtype)),
+    )
     if gram.dtype != jnp.float64:  # One round gains only half the digits of the format.
         rough = lax.stop_gradient(rough @ cholesky(remainder(rough) + slack))
-    return rough @ cholesky(remainder(rough))
+    return rough @ cholesky(remainder(rough) + (tries > 1) * slack)

@@ -71,7 +71,8 @@ def observability(
     """`C A^t` for `t < steps`. Many of them are found by doubling."""
     if steps <= 32:
         return lax.scan(lambda rows, _: (rows @ A, rows), C, length=steps)[1]
-    rows, size = C, steps * len(C)
+    # Without the barrier, XLA miscompiles the square of a transposed batch.
+    A, rows, size = lax.optimization_barrier(A), C, steps * len(C)
     while len(rows) < size:
         rows, A = jnp.concatenate([rows, rows[: size - len(rows)] @ A]), A @ A
     return rows.reshape(steps, *C.shape)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -65,7 +66,7 @@ def stabilise(
         return A, longest_run(A)
     outside = ~decays(A, 1 + radius_tolerance(A)) & jnp.isfinite(A).all()
 
-    def decide() -> tuple[Array, Array]:
+    def decide() -> tuple[Array, Any]:
         inside, keep = mirror_poles(A), ~outside
         if stable == "auto":
             keep |= _is_unstable(
@@ -74,7 +75,7 @@ def stabilise(
         chosen = jnp.where(keep, A, inside)
         return chosen, longest_run(chosen)
 
-    return rarely("unstable", outside, decide, lambda: (A, jnp.int32(2**20)))
+    return rarely("unstable", outside, decide, lambda: (A, np.int32(2**20)))
 
 
 def _is_unstable(

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..core.doubling import radius, radius_tolerance
@@ -70,7 +69,7 @@ def prepare(
     if model.n_outputs <= MOST_CORRELATED_OUTPUTS:
         cov = second_moment([(t.y - y.mean) * (y.std > 0) for t in stacks], measured)
         y_unit = psd_factor(cov)
-    units = lax.stop_gradient(Units.of(model, y_unit, u.std, rho))
+    units = Units.of(model, y_unit, u.std, rho)
     knee = free_radius(rho, samples)
     noise = _noise(model, stacks, units, moving)
     # A fit leaves D out on purpose: in a closed loop, the controller would pass for a feedthrough.

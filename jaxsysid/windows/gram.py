@@ -110,6 +110,8 @@ def _one_stretch(windows: Windows) -> Sums:
     used = record.ends[0] if record.padded else None
     lagged, total = lag_sums(windows.unbroken_samples, record.size, c, length, used=used)
     count = record.ends[0] - length + 1
+    if length == 1:
+        return Sums(lagged[0], total, count.astype(total.dtype))
     edge = jnp.arange(length - 1, dtype=jnp.int32)
     zeros = jnp.zeros((length - 1, c), total.dtype)
     # Head and tail, with zeros between that serve as the padding of both.

@@ -50,8 +50,11 @@ def over_ridges(kind):
 def over_records(kind):
     ys = sample(random_system(2, 2), 800).y.reshape(8, 100, 2)
     sharded = spread(ys, kind, "devices")
-    with jax.set_mesh(sharded.sharding.mesh):
-        A = compiled_without_gather(jax.vmap(lambda y: sid.fit_dmd(y).A), sharded)
+    fit = jax.vmap(lambda y: sid.fit_dmd(y).A)
+    if kind == AxisType.Explicit:
+        mesh, spec = sharded.sharding.mesh, PartitionSpec("devices")
+        fit = jax.shard_map(fit, mesh=mesh, out_specs=spec, check_vma=False)
+    A = compiled_without_gather(fit, sharded)
     assert_allclose(A, [reference.dmd([y])[0] for y in ys], atol=1e-10)
 
 

@@ -23,7 +23,7 @@ from ...core.routes import any_in_batch, is_compiled, rarely
 from ...windows.survey import Channels
 
 _PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
-_RESTARTS = 16  # Spare pieces, to start afresh after the longest gaps in the inputs.
+_RESTARTS = 16  # Spare pieces, for growth, and to start afresh after long gaps in the inputs.
 
 
 class Response(NamedTuple):
@@ -51,7 +51,7 @@ def fit_response(
     """Fit with equal weights, then again weighted by the inverse covariance of the errors."""
     size = min(_PIECE, record.longest)
     basis, mixing = _response_basis(A, C, size, run_length)
-    grams = _piece_grams(basis, record, channels, jnp.minimum(run_length, size))
+    grams = _piece_grams(basis, record, channels, run_length)
     rows = jnp.maximum(grams[:, -len(C) - 1, -len(C) - 1].sum(), 1)  # The constant input's square.
 
     def reweight(weight: Array, _: None) -> tuple[Array, Response]:
@@ -69,7 +69,7 @@ def _response_basis(
 ) -> tuple[Float[Array, "basis time"], Float[Array, "basis outputs n"]]:
     """Orthonormal functions of time, and their mixtures that equal `C A^t`."""
     # Growth is taken out and put back, or the powers past the run's end would overflow.
-    time, length = jnp.arange(size, dtype=A.dtype)[:, None], run_length.astype(A.dtype)
+    time, length = jnp.arange(size, dtype=A.dtype)[:, None], jnp.asarray(run_length, A.dtype)
     growth = jnp.where(run_length < size, epsilon(A) ** (-0.25 / length), 1)
     responses = observability(A / growth, C, size).reshape(size, -1)
     responses = jnp.where(time < length, responses * growth ** jnp.minimum(time, length), 0)
@@ -114,7 +114,10 @@ def _piece_grams(
         whole = record.u, jnp.zeros(_RESTARTS, jnp.int32)
         u, restarts = rarely("gaps", channels.has_gaps, lambda: _mend_inputs(record), lambda: whole)
         borders = jnp.sort(jnp.concatenate([borders, restarts]))
-    pieces = _pieces(borders, length, record.size // size + len(borders))
+    # Growth shortens the pieces. It is ruled out where their length is a constant.
+    slots = record.size // size + len(record.ends)
+    slots += _RESTARTS * (len(borders) > len(record.ends) or isinstance(length, jax.Array))
+    pieces = _pieces(borders, jnp.minimum(length, size), slots)
     mended = replace(record, u=u)
     points = 2 << (size - 1).bit_length()
     delayed = jnp.pad(basis[:, :-1], ((0, 0), (1, 0)))

@@ -49,6 +49,9 @@ def steady_noise(
         variances = jnp.diag(moments.cov)[-p:]
         noise = noise.at[:n, :n].add(-jolt @ jolt.T)
         noise = noise.at[n:, n:].add(jnp.diag((variances == 0) - ridge))
+        # A trace of it stays, so that the fit is smooth in the data at duplicated channels too.
+        floor = epsilon(A) ** 0.5 + 0.01 * ridge / (1 + ridge)
+        noise = noise.at[n:, n:].multiply(1 + floor * identity(variances))
         steady, solved = shielded(_innovation_form, lambda result: result[1])(A, C, noise)
         steady = jnp.where(solved, steady, plain)
         miss, plain_miss = (

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ...core.doubling import decays
 from ...core.linalg import cholesky, epsilon, identity, resolution
 from ...core.record import Record
 from ...core.recursion import observability
@@ -28,6 +29,8 @@ from .ssarx import Transition, ssarx_states
 from .states import Halves, States
 
 T = TypeVar("T")
+
+_MOST_GROWTH = 30
 
 
 class Settings(NamedTuple):
@@ -160,7 +163,12 @@ def _equations(
         if record is None:
             return regressed(step())
         B, D, _ = fit_response(A, C, record, channels, run_length, fits_D)
-        return Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m])
+        equations = Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m])
+        if not isinstance(run_length, jax.Array):  # Growth is ruled out.
+            return equations
+        # A simulation that grows this much drowns what the inputs do.
+        grows = ~decays(A, _MOST_GROWTH ** (1 / record.longest))
+        return _either("unstable", grows, lambda: regressed(step()), equations)
 
     def closed_loop() -> tuple[Equations, Array, Array]:
         transition = step()
