@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -14,7 +13,8 @@ KINDS = (
 )
 CHANNELS = (3, 0), (3, 2), (1, 0), (1, 1)
 ORDER, HORIZON, SAMPLES, SHORT, TEST_SAMPLES = 4, 6, 640, 96, 256
-SETTLED = 20  # The first samples of a test record only set the state.
+HISTORY = 32
+TARGETS = np.arange(HISTORY, TEST_SAMPLES, 3)  # Each is predicted from the HISTORY before it.
 
 
 class Case(NamedTuple):
@@ -86,15 +86,22 @@ def autoregression_error(train, test, lags):
         return np.c_[rows[..., :-1].reshape(len(rows), -1), constant], rows[:, :p, -1]
 
     coefficients = np.linalg.lstsq(*regression(known), rcond=1e-10)[0]
-    past, y = (x[SETTLED - lags :] for x in regression(unseen))
-    return np.mean(np.sqrt(np.mean((y - past @ coefficients) ** 2, 0)) / (y.std(0) + 1e-300))
+    past, y = (x[TARGETS - lags] for x in regression(unseen))
+    return _relative((y - past @ coefficients) * std[:p], test)
 
 
 def model_error(model, test):
-    """The one-step error over the outputs' standard deviation, and whether all else is finite."""
-    ahead = sid.forecast(model, test, 5, u=None if test.u is None else test.u[:5])
-    finite = all(np.isfinite(x).all() for x in (*jax.tree.leaves(model), ahead.mean, ahead.std))
-    return 1 - sid.score(model, test, steps=1).mean() / 100 if finite else np.nan
+    """The same for a model's forecasts. It is NaN if their bands are not finite."""
+    y, u = test.trials[0]
+    before = [slice(t - HISTORY, t) for t in TARGETS]
+    history = sid.Data([y[rows] for rows in before], [u[rows] for rows in before])
+    ahead = sid.forecast(model, history, 1, u=list(u[TARGETS, None]))
+    errors = y[TARGETS] - np.concatenate(ahead.mean)
+    return _relative(errors, test) if np.isfinite(ahead.std).all() else np.nan
+
+
+def _relative(errors, test):
+    return np.mean(np.sqrt(np.mean(errors**2, 0)) / (test.y.std(0) + 1e-300))
 
 
 def _refined(data):
