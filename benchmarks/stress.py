@@ -20,14 +20,21 @@ from harness import RECORDS
 import jaxsysid as sid
 from tests.hard_cases import ESTIMATORS, case, verdict
 
-EVERY = {"identify": 25, "refine": 5}  # The slow ones see only every so many cases.
+EVERY = {
+    "identify": 25,
+    "refine": 5,
+    "sweep_subspace": 3,
+}  # The slow ones see only every so many cases.
 
 
 def generated(count, *names):
     for name in names or ESTIMATORS:
         outcomes, reasons, began = Counter(), Counter(), time.perf_counter()
         for seed in range(0, int(count), EVERY.get(name, 1)):
-            outcome, reason = verdict(name, each := case(seed))
+            each = case(seed)
+            if name == "fit_pcca" and each.train.n_inputs:  # It has no place for them.
+                continue
+            outcome, reason = verdict(name, each)
             outcomes[outcome] += 1
             if outcome == "refused":
                 reasons[each.kind, " ".join(reason.split()[:3])] += 1

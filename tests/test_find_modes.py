@@ -40,6 +40,12 @@ def assert_found(found, frequency=FREQUENCY, damping=DAMPING):
     assert np.all(found.frequency_std < 0.01 * frequency)
 
 
+def test_a_clean_decay_has_only_its_own_mode():
+    time = np.arange(1000) * 0.02
+    found = sid.find_modes(sid.Data(np.exp(-0.25 * time) * np.cos(4 * np.pi * time), dt=0.02))
+    assert_allclose(found.frequency, [2], 1e-3)
+
+
 def test_it_needs_nothing_but_the_data():
     found = sid.find_modes(sid.Data(vibration(0), dt=DT))
     assert_found(found)

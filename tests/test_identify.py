@@ -62,6 +62,14 @@ def test_a_frame_in_odd_units_with_gaps_keeps_its_names_and_poles(data, rng):
     assert_allclose(model.D * [[1e-3], [1e9]], PLANT.D, atol=0.1)
 
 
+def test_slowly_sampled_outputs_are_not_taken_for_feedback(data):
+    slow = sid.Data(np.where(np.arange(1000)[:, None] % 4, np.nan, data.y), data.u)
+    found = sid.identify(slow)
+    assert not found.closed_loop and sid.score(found.model, data).min() > 85
+    with pytest.raises(ValueError, match="two successive samples"):
+        sid.fit_subspace(slow, order=3, horizon=5)
+
+
 def test_a_drifting_level_gets_states_of_its_own(data, rng):
     drift = np.linspace(0, 1, len(data.y))[:, None] * [12.0, -12.0]
     found = sid.identify(sid.Data(data.y + drift, data.u))

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxsysid import Status
-from jaxsysid.training import loop
+from jaxsysid.core import progress
 from jaxsysid.training.loop import minimise
 from jaxsysid.training.objective import LeastSquares, Objective
 
@@ -109,7 +109,7 @@ def test_the_gradient_through_fixed_steps_is_that_of_the_recurrence():
 def test_only_a_long_call_shows_a_progress_bar(capsys, monkeypatch):
     minimise(Valley(np.ones(1)), START, max_steps=50)
     assert not capsys.readouterr().err
-    monkeypatch.setattr(loop, "_QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0.0)
     minimise(Valley(np.ones(1)), START, max_steps=50, label="polishing")
     assert "polishing" in capsys.readouterr().err
 

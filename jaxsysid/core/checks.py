@@ -110,6 +110,24 @@ def choice(name: str, value: Any, options: tuple) -> Any:
     return options[options.index(value)]
 
 
+def key(value: Any) -> Any:
+    """Check a JAX random key, typed or raw."""
+    typed = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    raw = isinstance(value, jax.Array) and value.dtype == jnp.uint32
+    if not (typed or raw) or value.ndim != raw:
+        raise ValueError(f"key={value!r:.40} is not one JAX random key. Pass jax.random.key(0).")
+    return value
+
+
+def free_names(free: Any, known: tuple[str, ...]) -> tuple[str, ...]:
+    """Check one name or several of what may move, and put them in the order of `known`."""
+    given = list(free) if isinstance(free, list | tuple | set | frozenset) else [free]
+    if not given:
+        raise ValueError(f"free is empty, which leaves nothing to move. Name some of {known}.")
+    names = {choice("free", name, known) for name in given}
+    return tuple(name for name in known if name in names)
+
+
 def limit_side(side: int, cause: str, remedy: str) -> None:
     """Refuse a fit that would factorise a matrix too large for memory."""
     if side > MAX_SIDE:

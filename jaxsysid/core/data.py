@@ -2,9 +2,11 @@
 
 import dataclasses
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 
 from . import printing
@@ -142,6 +144,16 @@ def as_data(data: Any, name: str = "y", like: Labels | None = None) -> Data:
         raise ValueError(
             f"{name} is a {type(data).__name__}, but this needs the record itself. Pass that."
         )
+    if isinstance(data, Iterator):
+        raise ValueError(
+            f"{name} is an iterator, but this needs the whole record. Join its chunks, or sum them "
+            "with moments for a closed-form fit."
+        )
+    if isinstance(data, tuple) and len(data) == 2 and name != "u" and _could_be_y_and_u(*data):
+        raise ValueError(
+            f"{name} is a pair, which could be two trials or outputs and inputs. Pass a list for "
+            "trials, or Data(y, u)."
+        )
     outputs, inputs = (like.outputs, like.inputs) if like else (None, None)
     if not isinstance(data, Data):
         # Skips the constructor's pass over the values: kernels notice infinities for free.
@@ -152,6 +164,20 @@ def as_data(data: Any, name: str = "y", like: Labels | None = None) -> Data:
     if like:
         refuse_other_sampling(data.labels, like, name)
     return data
+
+
+def concrete_data(data: Any, if_traced: str) -> Data:
+    """`as_data` with its values checked, for a call that chooses a shape from them."""
+    data = as_data(data)
+    if any(map(is_traced, jax.tree.leaves(data))):
+        raise ValueError(if_traced)
+    refuse_infinities(data)
+    refuse_empty_channels(data)
+    return data
+
+
+def _could_be_y_and_u(a: Any, b: Any) -> bool:
+    return all(getattr(x, "ndim", 0) for x in (a, b)) and len(a) == len(b)
 
 
 def _with_channels(data: Data, outputs: Names | None, inputs: Names | None, name: str) -> Data:
@@ -175,11 +201,6 @@ def _with_channels(data: Data, outputs: Names | None, inputs: Names | None, name
 def as_list(signal: Any) -> list:
     """The trials of a signal."""
     return signal if isinstance(signal, list) else [signal]
-
-
-def as_signal(name: str, value: Any) -> Any:
-    """Convert to one `(time, channel)` array, or to a list of them."""
-    return read_record(name, value).y
 
 
 def _channel(data: Data, signal: str, index: int) -> str:

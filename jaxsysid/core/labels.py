@@ -123,8 +123,9 @@ def as_name(label: Any) -> Name:
     return label if type(label) in (int, float) else str(label)
 
 
-def listing(names: Sequence[Name], limit: int = 6) -> str:
+def listing(names: Sequence[Name]) -> str:
     """The first few names, for a message."""
+    limit = 6
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(map(repr, names[:limit])) + more
 

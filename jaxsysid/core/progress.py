@@ -1,5 +1,6 @@
 """The progress bar of a long direct call."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ def progress(
     iterable: Iterable | None = None, *, desc: str, unit: str, total: int | None = None
 ) -> Any:
     """A tqdm bar that appears only if the work takes a while, and leaves no trace."""
-    from tqdm.auto import tqdm
+    with warnings.catch_warnings(action="ignore"):  # It falls back to text without ipywidgets.
+        from tqdm.auto import tqdm
 
     return tqdm(iterable, desc=desc, unit=unit, total=total, leave=False, delay=_QUIET_SECONDS)

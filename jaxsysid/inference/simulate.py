@@ -50,8 +50,7 @@ def simulate(
     """
     model = runnable(model)
     x0 = np.zeros(model.order) if x0 is None else as_state(model, x0)
-    if isinstance(key, int):
-        raise ValueError(f"key={key} is not a JAX random key. Pass jax.random.key({key}).")
+    key = None if key is None else checks.key(key)
     inputs = coming_inputs(model, u, steps)
     if not isinstance(inputs, list):
         return run(simulate_kernel, unlabelled(model), inputs, x0, key)

@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from ..core.linalg import whiten
 from ..core.model import StateSpace
 from ..core.noise import predictor_gain
-from ..estimators.subspace.realisation import Layout
 from ..windows.gram import Windows
+from ..windows.layout import Layout
 from ..windows.survey import Channels
 from .alignment import align, local_states
 from .blend import Blend, spread

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from ..core.linalg import cholesky, epsilon, identity, transposed, unwhiten_map, whiten
 from ..core.routes import any_in_batch, without_routes
 from ..estimators.cca import canonical
-from ..estimators.subspace.realisation import Layout
+from ..windows.layout import Layout
 
 ROUNDS = 60
 _TOLERANCE = 2e-4  # For each window.

@@ -15,7 +15,8 @@ from ..core.linalg import epsilon
 from ..core.model import StateSpace, unlabelled
 from ..core.record import Record, pack
 from ..core.result import Result, Status, deliver, first_failure, seal
-from ..estimators.subspace.fit import check_windows, fit_subspace
+from ..estimators.adequacy import check_windows
+from ..estimators.subspace.fit import fit_subspace
 from ..windows.reading import windows_of
 from .blend import Blend
 from .calibration import calibrated
@@ -82,8 +83,7 @@ def fit_mixture(
     data = as_data(data)
     components, order = checks.count("components", components), checks.count("order", order)
     horizon = checks.count("horizon", horizon, minimum=2)
-    if not isinstance(key, jax.Array) or jax.random.key_data(key).ndim != 1:
-        raise ValueError(f"key={key!r:.40} is not one JAX random key. Pass jax.random.key(0).")
+    key = checks.key(key)
     check_windows(data, order, horizon)
     least = 2 * horizon + 4 * (order + data.n_inputs + 1)
     windows = sum(max(length - 2 * horizon + 1, 0) for length in data.lengths)

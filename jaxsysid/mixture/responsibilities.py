@@ -7,8 +7,8 @@ from jaxtyping import Array, Float
 
 from ..core.linalg import cholesky, identity, whiten
 from ..core.routes import any_in_batch
-from ..estimators.subspace.realisation import Layout
 from ..inference.trials import Trial
+from ..windows.layout import Layout
 from .em import Regimes
 
 _CHUNK = 256

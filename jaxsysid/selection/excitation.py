@@ -5,10 +5,10 @@ from jaxtyping import Array, Float
 
 from ..core.calls import run
 from ..core.result import Status
+from ..estimators.adequacy import window_failure
 from ..estimators.subspace.feedback import shows_feedback
-from ..estimators.subspace.model import window_failure
-from ..estimators.subspace.realisation import Layout
 from ..windows.covariance import Covariance
+from ..windows.layout import Layout
 from ..windows.survey import Channels
 from .sketches import WindowRows, flat, regress, upper_factor
 

@@ -1,18 +1,17 @@
 """`find_modes`: the modes of a vibration record, with error bars and without choices to make."""
 
 import math
+import numbers
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from ..core import checks
-from ..core.calls import is_traced
-from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ..core.data import Data, concrete_data
 from ..core.printing import Printable
 from ..core.threads import quiet_blas
-from ..estimators.subspace.fit import check_windows
+from ..estimators.adequacy import check_windows
 from ..inference.modes import Modes
 from .modal_clusters import clearest, persistent_groups
 from .modal_poles import Decomposition, Poles
@@ -80,9 +79,13 @@ def find_modes(
         >>> found.frequency.round(1), found.damping.round(2)
         (array([2., 5.]), array([0.02, 0.02]))
     """
-    data = _checked(data)
+    data = concrete_data(
+        data,
+        "find_modes cannot run under jit, vmap or grad, since the number of modes depends on the "
+        "values. Call it on concrete data, or use fit_subspace with an order and a horizon.",
+    )
     ridge = None if ridge is None else float(checks.penalty("ridge", ridge))
-    if not 0 < checks.penalty("max_damping", max_damping) <= 1:
+    if not (isinstance(max_damping, numbers.Real) and 0 < float(max_damping) <= 1):
         raise ValueError(
             f"max_damping={max_damping!r} must lie in (0, 1]: it is a fraction of critical damping."
         )
@@ -92,12 +95,16 @@ def find_modes(
             f"max_order={max_order} is above the limit of {_LARGEST_ORDER}. Filter the record into "
             "bands, and find the modes of each."
         )
+    if max(data.lengths) < 2 * checks.count(
+        "horizon", 3 if horizon is None else horizon, minimum=2
+    ):
+        check_windows(data, 1, horizon or 3)  # In the caller's channels, not the reduced ones.
     reduced, back = signals(data)
     if horizon is None:
         horizon = max(
             suitable_horizon(reduced), math.ceil((max_order or 3) / reduced.n_outputs) + 1
         )
-    horizon = checks.count("horizon", horizon, minimum=2)
+    horizon = int(horizon)
     check_windows(reduced, max_order or 3, horizon)
     moments = window_moments(reduced, horizon)
     _refuse_too_few(moments, data)
@@ -113,18 +120,6 @@ def find_modes(
         groups = persistent_groups(poles.take(candidates), len(orders), moments.windows)
         groups = [candidates[members] for members in groups]
         return _summarise(decomposition, poles, groups, back, data, max_damping)
-
-
-def _checked(data: Any) -> Data:
-    data = as_data(data)
-    if any(map(is_traced, jax.tree.leaves(data))):
-        raise ValueError(
-            "find_modes cannot run under jit, vmap or grad, since the number of modes depends on "
-            "the values. Call it on concrete data, or use fit_subspace with an order and a horizon."
-        )
-    refuse_infinities(data)
-    refuse_empty_channels(data)
-    return data
 
 
 def _refuse_too_few(moments: WindowMoments, data: Data) -> None:

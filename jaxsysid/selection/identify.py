@@ -1,7 +1,5 @@
 """`identify`: from a record to its best model, with no choices to make."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import equinox as eqx
@@ -9,12 +7,12 @@ import jax
 import numpy as np
 
 from ..core import checks
-from ..core.calls import is_traced
-from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ..core.data import Data, concrete_data
 from ..core.model import StateSpace
+from ..core.progress import progress
 from ..core.result import Result, Status, deliver
 from ..core.threads import quiet_blas
-from ..estimators.subspace.fit import explain_windows
+from ..estimators.adequacy import explain_windows
 from .candidates import Candidate, Candidates
 from .excitation import bias_matters, excites_too_little, has_feedback
 from .mixtures import add_mixtures
@@ -24,7 +22,6 @@ from .validation import Validation
 
 _LEAST_SAMPLES, _LEAST_TRIAL = 30, 4
 _USUAL_STEPS = 10
-_QUIET_SECONDS = 2.0  # No progress bar before this.
 
 
 class Identification(Result):
@@ -81,17 +78,23 @@ def identify(data: Any, *, steps: int | None = None, nonlinear: bool = False) ->
     nonlinear = checks.choice("nonlinear", nonlinear, (False, True))
     data = _checked(data, steps)
     source = Source(data)
-    with quiet_blas(0), _progress() as tick:
+    with quiet_blas(0), progress(desc="identifying", unit=" candidates") as bar:
+
+        def tick(stage: str) -> None:
+            bar.set_postfix_str(stage, refresh=False)
+            bar.update()
+
         search = Search(source, folds(len(source.values)), tick)
         closed_loop, consistent = _feedback(search, data)
-        objective, ahead = _aim(data, steps, consistent)
+        wide = max(search.horizons, default=0) <= 2
+        objective, ahead = _aim(data, steps, consistent, wide)
         search.validation = Validation(source, search.folds, ahead)
         if search.validation.is_empty:
             raise ValueError(
                 "y has nothing to validate on: its first and last 30% are all gaps. Cut them off."
             )
         search.add_subspace(consistent)
-        if not data.n_inputs or max(search.horizons, default=0) <= 2:
+        if not data.n_inputs or wide:
             search.add_dmd()
         lead = ahead if objective == "forecast" else None
         search.add_refined(objective, lead)
@@ -101,21 +104,21 @@ def identify(data: Any, *, steps: int | None = None, nonlinear: bool = False) ->
         chosen, model = _refitted(search)
 
     others = [entry.candidate for entry in search.entries if entry is not chosen]
-    rows = chosen.candidate, *sorted(others, key=lambda c: -c.score), *search.failures
+    rows = (
+        chosen.candidate._replace(order=model.order),
+        *sorted(others, key=lambda c: -c.score),
+        *search.failures,
+    )
     found = Identification(model, np.int32(Status.OK), Candidates(rows), closed_loop, ahead)  # type: ignore[arg-type]
     return deliver(found, data, lambda _: None)
 
 
 def _checked(data: Any, steps: int | None) -> Data:
-    data = as_data(data)
-    if any(map(is_traced, jax.tree.leaves(data))):
-        raise ValueError(
-            "identify chooses the shape of the model from the values of the data, which jit, vmap "
-            "and grad hide. Call it outside them, and inside pass the order and horizon of its "
-            ".chosen to fit_subspace, as Python ints."
-        )
-    refuse_infinities(data)
-    refuse_empty_channels(data)
+    data = concrete_data(
+        data,
+        "identify chooses the shape of the model from the values of the data, which jit, vmap and "
+        "grad hide. Call it outside them, and inside pass an order and a horizon to fit_subspace.",
+    )
     samples, longest = sum(data.lengths), max(data.lengths)
     if samples < _LEAST_SAMPLES or longest < _LEAST_TRIAL:
         turned = " Arrays are (time, channel): pass y.T if time runs along the columns."
@@ -142,13 +145,15 @@ def _most_steps(data: Data) -> int:
 
 def _feedback(search: Search, data: Data) -> tuple[bool, bool]:
     """Whether there is feedback, and whether its bias matters. It refuses too weak an input."""
+    if not search.source.std[data.n_outputs :].all():
+        raise ValueError(explain_windows(Status.WEAK_INPUT, data, min(search.horizons, default=1)))
     if not data.n_inputs or not search.horizons:
         return False, False
     span = range(min(len(search.source.values), 2**16))
     shortest, longest = (search.windows(span, search.horizons[i]) for i in (0, -1))
     if excites_too_little(shortest):
         raise ValueError(explain_windows(Status.WEAK_INPUT, data, search.horizons[0]))
-    if not has_feedback(longest):
+    if longest.bridged or not has_feedback(longest):  # A bridge looks ahead, as feedback does.
         return False, False
     middle, inputs = len(span) // 2, search.source.standardised[: len(span), data.n_outputs :]
     try:
@@ -160,13 +165,14 @@ def _feedback(search: Search, data: Data) -> tuple[bool, bool]:
     return True, bias_matters(longest, halves, inputs)
 
 
-def _aim(data: Data, steps: int | None, consistent: bool) -> tuple[str, int | None]:
+def _aim(data: Data, steps: int | None, consistent: bool, wide: bool) -> tuple[str, int | None]:
     """The objective of the refinements, and how far ahead the held-out rows are predicted."""
     if consistent:  # Later inputs carry later noise, which rewards a biased model at any other.
         return "likelihood", 1
     if steps is not None:
         return "forecast" if steps > 1 else "likelihood", steps
-    if data.n_inputs:
+    # A simulation fits its first state to the held-out rows, and a wide one could fit anything.
+    if data.n_inputs and not wide:
         return "simulation", None
     return "likelihood", min(_USUAL_STEPS, _most_steps(data) // 2)
 
@@ -188,17 +194,3 @@ def _refitted(search: Search) -> tuple[Entry, Any]:
         f"None of the {len(search.failures)} candidates could be fitted. The first says: "
         f"{search.failures[0].failure}. Pass longer stretches without gaps."
     )
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Gives a function that counts one more candidate, at some stage."""
-    from tqdm.auto import tqdm
-
-    with tqdm(desc="identifying", unit=" candidates", leave=False, delay=_QUIET_SECONDS) as bar:
-
-        def tick(stage: str) -> None:
-            bar.set_postfix_str(stage, refresh=False)
-            bar.update()
-
-        yield tick

@@ -47,7 +47,7 @@ class Decomposition:
         white_past = solve_triangular(Lp, past_root, lower=True)
         white_future = solve_triangular(Lf, future_root, lower=True)
         self.U, S, Vt = np.linalg.svd(white_future[:, :past] @ white_past.T, full_matrices=False)
-        self.S, self.V, self.Lp, self.Lf = np.maximum(S, _ROUNDING), Vt.T, Lp, Lf
+        self.S, self.V, self.Lp, self.Lf = np.maximum(S, _ROUNDING**2), Vt.T, Lp, Lf
         self.shifted = solve_triangular(Lf[:-p, :-p], Lf[p:] @ self.U, lower=True)
         self.Q, self.R = np.linalg.qr(self.U[:-p, : (k - 1) * p])
         self.innovations = white_future[:, past:]

@@ -9,8 +9,8 @@ from jaxtyping import Array, Bool, Float
 from ..core.calls import replace, run
 from ..core.data import Data, as_list
 from ..core.record import Record, pack
-from ..estimators.subspace.realisation import Layout
 from ..windows.covariance import window_covariance
+from ..windows.layout import Layout
 from ..windows.reading import windows_of
 
 _MOST_SIGNALS = 32

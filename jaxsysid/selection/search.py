@@ -24,6 +24,7 @@ _SHORT, _LONGEST, _USUAL_WIDTH, _MOST_WIDTH = 5, 64, 384, 1024
 _WINDOWS_PER_COLUMN = 3
 _MOST_MOVING = 400  # Parameters of a model that is refined.
 _REFINED_SHARES = 1, 0.4, 0.7, 0.25, 0.55, 0.85  # Of the best order so far.
+_OVERFLOW = "its predictions overflow"
 
 
 class Entry(NamedTuple):
@@ -79,7 +80,7 @@ class Search:
             models = [fit(fold.fitted) for fold in self.folds]
             squares = self.validation.squares([self._padded(model) for model in models])
             if not np.isfinite(error := self.validation.error(squares)):
-                raise ValueError("its predictions overflow")
+                raise ValueError(_OVERFLOW)
         except ValueError as reason:  # NumPy's LinAlgError is one.
             self.failures.append(candidate._replace(failure=str(reason).split(". ")[0]))
             return None
@@ -173,7 +174,7 @@ class Search:
                 if entry is not None and not entry.candidate.growing:
                     refit = functools.partial(fit, candidate, True, self.source.everything)
                     self.entries[-1] = entry._replace(refit=refit)
-                elif entry is not None or "overflow" in str(self.failures[-1].failure):
+                elif entry is not None or self.failures[-1].failure == _OVERFLOW:
                     self.attempt(candidate, functools.partial(fit, candidate, True))
             for start in self._starts(orders):
                 drifting = self._add_drifting(start)

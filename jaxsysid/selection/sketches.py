@@ -8,17 +8,18 @@ A linear map of a window is held as a row whose inner products are its covarianc
 regression is a small least-squares problem, at the square root of the Gram matrix's condition.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 from scipy import linalg
 
 from ..core.bridge import bridge
 from ..core.calls import replace, run
+from ..core.doubling import radius_tolerance
 from ..core.model import StateSpace
 from ..estimators.subspace.choice import state_price
-from ..estimators.subspace.realisation import Layout
+from ..windows.layout import Layout
 from .spans import Source
 
 Rows = Float[np.ndarray, "k width"]
@@ -26,7 +27,7 @@ Rows = Float[np.ndarray, "k width"]
 _FLOOR = 1e-11  # Of a standardised channel: what is fainter is rounding.
 _CHUNK = 4096
 _WINDOWS_PER_OUTPUT = 4  # Fewer cannot show how the noise of the outputs is correlated.
-_WHOLE_SHARE, _WINDOWS_PER_COLUMN = 0.5, 10  # With fewer whole windows than both, gaps are bridged.
+_WHOLE_SHARE, _WINDOWS_PER_COLUMN = 0.5, 10  # With fewer whole windows than both, gaps are filled.
 
 
 class WindowRows(NamedTuple):
@@ -35,6 +36,7 @@ class WindowRows(NamedTuple):
     samples: Float[np.ndarray, "time channels width"]
     outputs: int
     windows: int
+    bridged: bool  # Whether gaps were filled with no regard to the other channels.
 
     @staticmethod
     def of(source: Source, span: range, horizon: int) -> "WindowRows":
@@ -44,9 +46,15 @@ class WindowRows(NamedTuple):
         starts = np.concatenate(
             [np.arange(n - length + 1) + i - span.start for i, n in zip(firsts, sizes, strict=True)]
         )
-        gaps = np.r_[0, np.cumsum(np.isnan(z).any(1))]
-        whole = starts[gaps[starts + length] == gaps[starts]]
-        if len(whole) < min(_WHOLE_SHARE * len(starts), _WINDOWS_PER_COLUMN * width):
+
+        def unbroken(z: np.ndarray) -> np.ndarray:
+            gaps = np.r_[0, np.cumsum(np.isnan(z).any(1))]
+            return starts[gaps[starts + length] == gaps[starts]]
+
+        enough = min(_WHOLE_SHARE * len(starts), _WINDOWS_PER_COLUMN * width)
+        if len(whole := unbroken(z)) < enough:
+            whole = unbroken(z := source.filled[span.start : span.stop])
+        if bridged := len(whole) < enough:
             measured = np.r_[0, np.cumsum(~np.isnan(z).all(1))]
             whole = starts[measured[starts + length] - measured[starts] > length // 4]
             z = run(bridge, z)
@@ -58,7 +66,7 @@ class WindowRows(NamedTuple):
             windows = np.column_stack([np.ones(len(chunk)), windows])
             upper = upper_factor(np.vstack([upper, windows]))
         rows = upper[:, 1:].T / upper[0, 0]
-        return WindowRows(rows.reshape(length, z.shape[1], -1), source.outputs, len(whole))
+        return WindowRows(rows.reshape(length, z.shape[1], -1), source.outputs, len(whole), bridged)
 
 
 class Sketch:
@@ -132,9 +140,9 @@ class Sketch:
         )
 
 
-def grows(A: Float[ArrayLike, "n n"]) -> bool:
+def grows(A: Float[Any, "n n"]) -> bool:
     """Whether a pole lies outside the unit circle, by more than rounding."""
-    return bool(np.abs(np.linalg.eigvals(np.asarray(A))).max(initial=0) > 1 + 1e-7)
+    return bool(np.abs(np.linalg.eigvals(np.asarray(A))).max(initial=0) > 1 + radius_tolerance(A))
 
 
 def _mirrored(A: Float[np.ndarray, "n n"]) -> Float[np.ndarray, "n n"]:

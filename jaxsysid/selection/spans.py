@@ -1,18 +1,22 @@
 """Stretches of a record whose trials lie end to end, in shapes that compiled programs share."""
 
+import functools
 from typing import Any, NamedTuple, cast
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Array, Float, Int
 
-from ..core.calls import replace
+from ..core.calls import replace, run
 from ..core.data import Data
 from ..core.labels import Labels
 from ..core.model import StateSpace
-from ..core.record import padded_length
+from ..core.record import Record, pack, padded_length
 from ..inference.trials import Trial, stack, stack_like
+from ..windows.reading import windows_of
 
 _HELD_OUT = 0.3
+_FILLING_WINDOW = 12
 _MOST_SEARCHED = 2**15  # Samples. The choice rests on this many at each end of a longer record.
 
 
@@ -49,6 +53,12 @@ class Source:
         self._template = data
         self._data = self.data(self.everything)
         self._stacks = stack(self._data)
+
+    @functools.cached_property
+    def filled(self) -> Float[np.ndarray, "time channels"]:
+        """`standardised`, with the gaps filled that `fit_subspace` could fill."""
+        record = pack(self.data(self.everything, standardised=True))
+        return run(_filled, record, gaps_in=record)[: len(self.values)]
 
     def pieces(self, span: range) -> tuple[Int[np.ndarray, " trials"], Int[np.ndarray, " trials"]]:
         """The first row and the length of each trial's part in a span, which may be empty."""
@@ -93,6 +103,11 @@ class Source:
             y_offset=self.mean[:p] + y_unit * model.y_offset,
             u_offset=self.mean[p:] + self.std[p:] * model.u_offset,
         )
+
+
+def _filled(record: Record) -> Float[Array, "time channels"]:
+    record = windows_of(record, _FILLING_WINDOW, enough=(1.0, 2**20))[0].record
+    return jnp.concatenate([record.y, record.u], axis=1)
 
 
 def with_drift(

@@ -25,6 +25,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.linalg import epsilon
+from ..core.progress import progress
 from ..core.result import Status
 from ..core.routes import any_in_batch
 from .objective import Curved, Objective
@@ -32,7 +33,6 @@ from .optimisers import LBFGS, LevenbergMarquardt, Optax, Optimiser, select
 
 _STRETCH = 256  # The most steps between two returns to Python.
 _STRETCH_SECONDS = 0.25
-_QUIET_SECONDS = 2.0  # No progress bar before this.
 _RUNAWAY = 0.5  # An optimiser that ends this far above its start has diverged.
 
 
@@ -177,27 +177,18 @@ def _stretch(
 def _descend_in_stretches(
     objective: Objective, start: PyTree, limits: tuple, rule: Optimiser, max_steps: int, label: str
 ) -> Descent:
-    state, losses, bar = run(_begin, start, rule=rule), [], None
-    done, length, busy = 0, 1, 0.0
-    try:
+    state, losses, done, length = run(_begin, start, rule=rule), [], 0, 1
+    with progress(desc=label, unit="step", total=max_steps + 1) as bar:
         while done <= max_steps and not np.asarray(state.stopped):
             length, began = min(length, max_steps + 1 - done), time.perf_counter()
             state, part = run(_stretch, objective, state, limits, np.int32(length), rule=rule)
             taken = int(np.asarray(state.evaluations)) - done
             losses.append(np.asarray(part)[:taken])
-            seconds = time.perf_counter() - began
-            busy += seconds if done else 0  # The first stretch is mostly compilation.
+            length = int(
+                np.clip(length * _STRETCH_SECONDS / (time.perf_counter() - began), 1, _STRETCH)
+            )
+            bar.set_postfix(loss=f"{losses[-1][-1]:.6g}", refresh=False)
+            bar.update(taken)
             done += taken
-            length = int(np.clip(length * _STRETCH_SECONDS / seconds, 1, _STRETCH))
-            if bar is None and busy > _QUIET_SECONDS:
-                from tqdm.auto import tqdm
-
-                bar = tqdm(desc=label, total=max_steps, initial=done - 1, unit="step", leave=False)
-            if bar is not None:
-                bar.set_postfix(loss=f"{losses[-1][-1]:.6g}", refresh=False)
-                bar.update(done - 1 - bar.n)
-    finally:
-        if bar is not None:
-            bar.close()
     history: Any = np.concatenate(losses)
     return Descent(state.best.parameters, history, state.code, state.evaluations - 1)

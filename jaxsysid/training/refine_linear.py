@@ -48,7 +48,7 @@ def refine_linear(
         objective, steps = "forecast", 1
     _check_size(model, data, steps)
     labels, model = labels_of(model, data), unlabelled(model)
-    names = _NAMES if free is None else _free_names(free)
+    names = _NAMES if free is None else checks.free_names(free, _NAMES)
     moving = _moving(model, names, objective, by_default=free is None)
     settings: dict[str, Any] = dict(objective=objective, steps=steps, free=names, moving=moving)
     prepared = run(prepare, model, stack(data), gaps_in=data, by_default=free is None, **settings)
@@ -105,12 +105,6 @@ def _check_size(model: StateSpace, data: Data, steps: int | None) -> None:
         )
     cause = f"Refining a model of {model.n_outputs:,} outputs"
     checks.limit_side(model.n_outputs, cause, "Project them on their leading components first.")
-
-
-def _free_names(free: Any) -> tuple[str, ...]:
-    given = list(free) if isinstance(free, list | tuple | set | frozenset) else [free]
-    names = {checks.choice("free", name, _NAMES) for name in given}
-    return tuple(name for name in _NAMES if name in names)
 
 
 def _moving(

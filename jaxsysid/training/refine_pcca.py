@@ -82,7 +82,7 @@ def refine_pcca(
         refuse_empty_channels(data)
     bands = dict(full=model.horizon, diagonal=-1, banded=checks.count("bandwidth", bandwidth, 0))
     band = bands[checks.choice("noise", noise, tuple(bands))]
-    free, strength = _free_names(free), _strength(prior)
+    free, strength = checks.free_names(free, _NAMES), _strength(prior)
 
     side, windows = model.mean.size, read_windows(data, 2 * model.horizon)
     objective, start, failure = run(
@@ -92,13 +92,6 @@ def refine_pcca(
     # The losses stay outside, since their number varies and would recompile the kernel.
     end = run(_conclude, objective, descent.parameters, descent.code, failure)
     return deliver(replace(end, losses=descent.losses), data, _explain)
-
-
-def _free_names(free: Any) -> tuple[str, ...]:
-    names = list(free) if isinstance(free, list | tuple | set | frozenset) else [free]
-    if not names:
-        raise ValueError(f"free is empty, so nothing can move. Name some of {_NAMES}.")
-    return tuple(sorted({checks.choice("free", name, _NAMES) for name in names}))
 
 
 def _strength(prior: Any) -> Any:

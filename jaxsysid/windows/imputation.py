@@ -34,7 +34,9 @@ def with_enough_windows(windows: Windows, channels: Channels, share: float, coun
     def too_few() -> Array:
         complete = windows.complete().sum()
         possible = jnp.sum(jnp.maximum(record.ends - record.starts - windows.length + 1, 0))
-        return (complete < share * possible) & (complete < count) & ~channels.unusable
+        # Outputs that are never measured twice running would be filled with pure invention.
+        fillable = (jnp.isfinite(jnp.diff(record.y, axis=0)).any(1) & record.is_real()[1:]).any()
+        return (complete < share * possible) & (complete < count) & fillable & ~channels.unusable
 
     needed = rarely("gaps", channels.has_gaps, too_few, lambda: jnp.array(False))
 

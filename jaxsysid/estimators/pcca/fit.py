@@ -13,13 +13,12 @@ from ...core.linalg import symmetric
 from ...core.record import Record
 from ...core.result import Result, deliver, seal
 from ...windows.covariance import Covariance, window_covariance
+from ...windows.layout import Layout
 from ...windows.moments import Moments, as_source, own_horizon, packed
 from ...windows.reading import windows_of
 from ...windows.survey import Channels
+from ..adequacy import check_windows, explain_windows, window_failure
 from ..cca import Canonical, all_correlations, canonical
-from ..subspace.fit import check_windows, explain_windows
-from ..subspace.model import window_failure
-from ..subspace.realisation import Layout
 from .factors import Factors, noise_floor
 from .model import PCCA
 

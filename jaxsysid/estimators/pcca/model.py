@@ -180,9 +180,7 @@ class PCCA(Model):
         """Draw `count` independent pairs of windows: `.past`, `.future`, and their `.state`."""
         count = checks.count("count", count)
         checks.limit_elements((count, self.mean.size), f"count={count:,}", "Draw fewer at a time.")
-        if not isinstance(key, jax.Array):
-            raise ValueError(f"key={key!r:.40} is not a JAX random key. Pass jax.random.key(0).")
-        return run(_sample, unlabelled(one_model(self)), key, count=count)
+        return run(_sample, unlabelled(one_model(self)), checks.key(key), count=count)
 
     def to_state_space(self) -> StateSpace:
         """The `StateSpace` of the forward state, from the model's own parameters.

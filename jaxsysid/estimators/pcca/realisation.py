@@ -9,10 +9,11 @@ from ...core.model import StateSpace
 from ...core.recursion import observability
 from ...core.routes import rarely
 from ...windows.covariance import Covariance
+from ...windows.layout import Layout
 from ...windows.survey import Channels
 from ..cca import canonical
 from ..subspace.long_memory import steady_noise
-from ..subspace.realisation import Equations, Layout, assemble, residual_map, shift_invariance
+from ..subspace.realisation import Equations, assemble, residual_map, shift_invariance
 from ..subspace.states import States
 from .factors import FUTURE, PAST, Factors, explain
 

@@ -10,8 +10,8 @@ from ...core.record import Record
 from ...core.routes import rarely
 from ...windows.covariance import Covariance, window_covariance
 from ...windows.gram import Windows
+from ...windows.layout import Layout
 from ...windows.survey import Channels
-from .realisation import Layout
 from .states import Root, orthonormalise
 
 _SIGMAS = 5.0  # Of significance: chance passes it in under one record of a million.

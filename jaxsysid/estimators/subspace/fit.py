@@ -10,11 +10,12 @@ from ...core import checks
 from ...core.calls import is_traced, replace, run
 from ...core.data import Data, refuse_empty_channels, refuse_infinities
 from ...core.record import Record
-from ...core.result import Status, deliver
+from ...core.result import deliver
+from ...windows.layout import Layout
 from ...windows.moments import Moments, as_source, own_horizon, packed
+from ..adequacy import check_windows, explain_windows, shorter_or_transposed
 from .choice import choose_horizon, choose_order, shared_rank
 from .model import Settings, find_states, realise
-from .realisation import Layout
 from .result import SubspaceFit, truncate
 from .windows import observe
 
@@ -111,7 +112,7 @@ def choose_settings(
             f"y has too few samples to choose an order at horizon={horizon}: its "
             f"{sum(data.lengths)} samples, less any gaps, give no more windows than a window has "
             f"values ({settings.layout.width}), so every correlation is 1. Pass more data, or an "
-            f"order and a ridge. {_shorter_or_transposed(data)}"
+            f"order and a ridge. {shorter_or_transposed(data)}"
         )
     return settings._replace(rank=max(order, 1)), Choice(order, criterion, aic)
 
@@ -151,50 +152,3 @@ def fit_shared(record: Record | Moments, ridge: Any, order: int, settings: Setti
         fit_record, record, ridge, np.int32(order), side=settings.layout.width, settings=settings
     )
     return truncate(fit, max(order, 1))
-
-
-def check_windows(data: Data | Moments, order: int, horizon: int) -> None:
-    """Refuse an order and a horizon that the shape of the data rules out."""
-    p, samples = data.n_outputs, max(data.lengths)
-    if samples < 2 * horizon:
-        where = "y has" if len(data.lengths) == 1 else "the longest trial has"
-        raise ValueError(
-            f"horizon={horizon} needs at least {2 * horizon} consecutive samples, but {where} "
-            f"{samples} samples of {p} channels. {_shorter_or_transposed(data)}"
-        )
-    if order > (horizon - 1) * p:
-        raise ValueError(
-            f"order={order} is too large for horizon={horizon}, which can show at most "
-            f"{(horizon - 1) * p} states of {p} output(s). Lower the order, or raise the horizon "
-            f"to at least {-(-order // p) + 1}."
-        )
-    checks.limit_side(
-        2 * horizon * (p + data.n_inputs),
-        f"horizon={horizon} on {samples:,} samples of {p + data.n_inputs:,} channels",
-        _shorter_or_transposed(data) + " For very many channels, use fit_dmd.",
-    )
-
-
-def _shorter_or_transposed(data: Data | Moments) -> str:
-    if data.n_outputs > max(data.lengths):
-        return "Arrays are (time, channel): pass y.T if time runs along the columns."
-    return "Choose a shorter horizon."
-
-
-def explain_windows(status: Status, data: Data | Moments, horizon: int) -> str | None:
-    """The message for a failure that only the values could reveal."""
-    if status == Status.TOO_FEW_SAMPLES:
-        return (
-            f"y has too few samples for horizon={horizon}: its {sum(data.lengths)} samples, less "
-            f"any gaps, give no more windows than a window has values "
-            f"({2 * horizon * (data.n_outputs + data.n_inputs)}), so any past would predict its "
-            f"future exactly. {_shorter_or_transposed(data)} More data or a ridge also helps."
-        )
-    if status == Status.WEAK_INPUT:
-        return (
-            "u excites the plant too little: one of its channels is constant, or has too few "
-            f"frequencies (one sine, say) for horizon={horizon}, or is nothing but feedback. "
-            "Record with a richer input or reference, such as noise, a PRBS or a chirp, or leave "
-            "that channel out, or choose a shorter horizon."
-        )
-    return None

@@ -15,7 +15,8 @@ from ...core.doubling import decays, lyapunov, riccati
 from ...core.linalg import cholesky, epsilon, identity, symmetric, unwhiten_map, whiten
 from ...core.routes import rarely
 from ...windows.covariance import Covariance
-from .realisation import Equations, Layout, covariance_of, residual_map
+from ...windows.layout import Layout
+from .realisation import Equations, covariance_of, residual_map
 from .states import States
 
 Noise = Float[Array, "n+outputs n+outputs"]

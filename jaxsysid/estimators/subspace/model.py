@@ -6,24 +6,23 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ...core.doubling import decays
-from ...core.linalg import cholesky, epsilon, identity, resolution
 from ...core.record import Record
 from ...core.recursion import observability
 from ...core.result import Status, first_failure, seal
 from ...core.routes import rarely
 from ...windows.covariance import Covariance
+from ...windows.layout import Layout
 from ...windows.survey import Channels
+from ..adequacy import window_failure
 from ..cca import canonical
 from ..growth import stabilise
 from .feedback import shows_feedback
 from .input_response import fit_response
 from .long_memory import steady_noise
-from .realisation import Equations, Layout, assemble, centred, shift_invariance
+from .realisation import Equations, assemble, centred, shift_invariance
 from .result import SubspaceFit
 from .ssarx import Transition, ssarx_states
 from .states import Halves, States
@@ -181,44 +180,3 @@ def _equations(
         return equations, observability(A, C, k).reshape(k * p, -1), transition.lacks_excitation()
 
     return either(lambda: (simulated(), states.O, jnp.array(False)), closed_loop)
-
-
-def window_failure(
-    moments: Covariance, channels: Channels, layout: Layout, ridge: Array, order: Array | int
-) -> Array:
-    """The status of a fit to these windows."""
-    pivots = jnp.diag(moments.lower)
-    rank = jnp.sum((pivots > resolution(pivots) ** 0.6) & (moments.ridge == 0))
-    return first_failure(
-        {
-            Status.BAD_DATA: channels.unusable,
-            Status.NEGATIVE_RIDGE: ~(ridge >= 0),
-            Status.IMPRECISE: channels.imprecise,
-            Status.TOO_FEW_SAMPLES: moments.count <= jnp.maximum(rank, order) + 1,
-            Status.WEAK_INPUT: layout.inputs > 0 and _excites_too_little(moments.cov, layout),
-        }
-    )
-
-
-def _excites_too_little(cov: Array, layout: Layout) -> Bool[Array, ""]:
-    """Count the significant eigenvalues of each input's windows: a sine has two.
-
-    A band-limited input has tiny ones too, but they fade gradually. With a few sines they end
-    abruptly, and if that happens within one horizon, the future inputs explain the whole past.
-    """
-    k, p, m = layout
-    place = np.argsort(layout.columns).reshape(2 * k, p + m)[:, p:].T
-    own = jax.vmap(lambda i: lax.stop_gradient(cov)[i[:, None], i])(place)
-    share = max(1e-8, 16 * epsilon(cov))
-
-    def count() -> Array:
-        values = jnp.linalg.eigvalsh(own)[:, ::-1]
-        faint = share * values[:, :1]
-        abrupt = (values[:, 1 : k + 1] <= 1e-8 * values[:, :k]) & (values[:, :k] > 1e5 * faint)
-        return jnp.any(values[:, 2:3] <= faint) | abrupt.any()
-
-    # A Cholesky factor shows far sooner that no eigenvalue is faint.
-    shift = share * jnp.trace(own, axis1=1, axis2=2)[:, None, None] * identity(own)
-    return rarely(
-        "ill-conditioned", jnp.isnan(cholesky(own - shift)).any(), count, lambda: jnp.array(False)
-    )

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from ...core.linalg import epsilon, least_squares, unwhiten_map
 from ...core.recursion import observability
 from ...windows.covariance import Covariance
-from .realisation import Layout
+from ...windows.layout import Layout
 from .states import Halves, States, orthonormalise
 
 
@@ -105,11 +105,12 @@ class Transition(NamedTuple):
     def rejects(self, other: Array, A: Array, count: Array, horizon: int) -> Bool[Array, ""]:
         """Whether `other` predicts worse than `A` by two and a half standard deviations."""
         O = observability(A, self.C, horizon).reshape(-1, len(A))
-        excess = O @ (other - A) @ _unexplained(self.x, self.u, self.innovation)
+        best, x = self.state_matrix(), _unexplained(self.x, self.u, self.innovation)
+        excess = jnp.sum((O @ (other - best) @ x) ** 2) - jnp.sum((O @ (A - best) @ x) ** 2)
         noise = O @ (self.following - A @ self.x - self.input_matrix(A) @ self.u)
         # Missing states show as poles at high frequencies, where the test then means nothing.
         valid = (jnp.trace(A - other) > 0) | ~self.is_too_small(count)
-        return valid & (count * jnp.sum(excess**2) > 25 * jnp.sum(noise**2))
+        return valid & (count * excess > 25 * jnp.sum(noise**2))
 
 
 def _regress(target: Float[Array, "k width"], *regressors: Array) -> Float[Array, "k regressors"]:

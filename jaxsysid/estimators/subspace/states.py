@@ -18,8 +18,8 @@ from ...core.linalg import (
 from ...core.routes import rarely
 from ...core.spectra import leading_eigenpairs
 from ...windows.covariance import Covariance
+from ...windows.layout import Layout
 from ..cca import Canonical
-from .realisation import Layout
 
 
 class Root(NamedTuple):

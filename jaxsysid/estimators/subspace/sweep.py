@@ -19,8 +19,9 @@ from ...core.result import Status, deliver, first_failure, seal
 from ...windows.covariance import window_covariance
 from ...windows.gram import Windows
 from ...windows.reading import windows_of
+from ..adequacy import explain_windows
 from ..sweeping import each_ridge, validation_data
-from .fit import choose_settings, explain_windows
+from .fit import choose_settings
 from .model import Observed, Settings, by_method, find_states, realise
 from .result import SubspaceFit
 from .states import Halves
