@@ -41,6 +41,13 @@ class Totals(NamedTuple):
             jnp.array(False),
         )
 
+    def faded(self, factor: Array) -> "Totals":
+        return self._replace(
+            samples=self.samples.faded(factor),
+            windows=self.windows.faded(factor),
+            ends=self.ends.faded(factor),
+        )
+
     def channels(self) -> Channels:
         weight, mean, squares, _ = self.samples
         variance = squares / positive_or_one(weight)
@@ -116,12 +123,7 @@ def _advance(team: _Team, totals: Totals, chunk: Record, forgetting: Array | Non
         return jnp.where((weight := forgetting**age) > epsilon(tail) ** 2, weight, 0)
 
     if forgetting is not None:
-        fade = forgetting ** (team.size * rows).astype(tail.dtype)
-        totals = totals._replace(
-            samples=totals.samples.faded(fade),
-            windows=totals.windows.faded(fade),
-            ends=totals.ends.faded(fade),
-        )
+        totals = totals.faded(forgetting ** (team.size * rows).astype(tail.dtype))
 
     (weight, mean, squares), has_gaps, infinite = _survey(team, chunk, weight_at)
     totals = totals._replace(samples=totals.samples.add(weight, mean, squares))

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt8
 
 from ..core import checks, printing
 from ..core.calls import is_traced, replace, run
 from ..core.data import Data, as_data, refuse_infinities
 from ..core.labels import Labelled, Labels, listing, refuse_other_sampling
 from ..core.record import Record, pack
-from . import sources
+from . import chunks, sources
 from .accumulation import Totals, advance, pool
+from .clock import Clock
 
 
 class Moments(printing.Printable, Labelled):
@@ -27,6 +27,7 @@ class Moments(printing.Printable, Labelled):
 
     totals: Totals
     forgetting: Float[Array, ""] | None
+    clock: UInt8[np.ndarray, " bytes"]  # A `Clock`: where the record's times have got to.
     horizon: int = eqx.field(static=True)
     n_outputs: int = eqx.field(static=True)
     n_inputs: int = eqx.field(static=True)
@@ -46,9 +47,10 @@ class Moments(printing.Printable, Labelled):
     def update(self, chunk: Any) -> "Moments":
         """Continue the record with a chunk of any length. No window is lost at the border.
 
+        A frame's times say where it belongs, and the samples that they skip are a gap.
         The cost is `O(samples channels^2 + horizon (horizon channels)^2)`.
         """
-        return _continued(self, chunk, None)
+        return _continued(self, chunk, None, "chunk")
 
     def merge(self, other: "Moments") -> "Moments":
         """Pool two separate records, as trials. A later `update` continues `other`."""
@@ -63,8 +65,9 @@ class Moments(printing.Printable, Labelled):
                 "Take both at the same horizon."
             )
         self.refuse_other_channels(other, "other")
+        _refuse_other_forgetting(self.forgetting, other.forgetting)
         totals = run(pool, self.totals, other.totals, copy=False, outputs=self.n_outputs)
-        return replace(self, totals=totals)
+        return replace(_knowing(self, other.labels), totals=totals, clock=other.clock)
 
     def refuse_other_channels(self, other: Any, name: str) -> None:
         """Raise unless a record, a model or other moments have these channels at this rate."""
@@ -114,31 +117,36 @@ def moments(data: Any, u: Any = None, *, horizon: int, forgetting: float | None 
         if not is_traced(forgetting) and forgetting == 1:
             forgetting = None
     blank: Any = None
-    start = replace(Moments(blank, blank, horizon, 0, 0, Labels()), forgetting=forgetting)
-    return _continued(start, data, u)
+    start = Moments(blank, blank, Clock().to_bytes(), horizon, 0, 0, Labels())
+    return _continued(replace(start, forgetting=forgetting), data, u, "data")
 
 
-def _continued(moments: Moments, y: Any, u: Any) -> Moments:
+def _continued(moments: Moments, y: Any, u: Any, name: str) -> Moments:
     if isinstance(y, Data) and u is not None:
         raise ValueError("data is a Data, which has its own inputs. Leave out u.")
+    if u is None:
+        chunks.refuse_ambiguous(y, name, first=moments.totals is None)
     if isinstance(y, Iterator):
         if u is not None:
             raise ValueError("data is an iterator. Let it yield Data(y, u), and leave out u.")
-        for chunk in sources.progress(y, "moments"):
-            moments = _continued(moments, chunk, None)
+        stream = chunks.with_long_start(y) if moments.totals is None else y
+        for chunk in sources.progress(stream, "moments"):
+            if not _is_empty(chunk):
+                moments = _continued(moments, chunk, None, "chunk")
     elif sources.is_stored(y):
         if u is not None and np.shape(u)[:1] != y.shape[:1]:
             raise ValueError(
                 f"y has shape {y.shape} and u has {np.shape(u)}, but their lengths must be equal. "
                 "Trim them to the same times; arrays are (time, channel)."
             )
-        rows = max(sources.CHUNK_VALUES // (math.prod(y.shape[1:]) + np.size(u) // y.shape[0]), 64)
+        channels = math.prod(y.shape[1:]) + (0 if u is None else math.prod(np.shape(u)[1:]))
+        rows = max(sources.CHUNK_VALUES // max(channels, 1), 64)
         for first in sources.progress(range(0, y.shape[0], rows), "moments"):
             span = slice(first, first + rows)
             chunk = np.asarray(y[span]), None if u is None else np.asarray(u[span])
-            moments = _with_chunk(moments, *chunk, f" from sample {first:,} on")
+            moments = _with_chunk(moments, *chunk, name, f" from sample {first:,} on")
     elif moments.totals is None or not _is_empty(y):
-        moments = _with_chunk(moments, y, u)
+        moments = _with_chunk(moments, y, u, name)
     if moments.totals is None:
         raise ValueError("data is empty. Pass at least one sample.")
     return moments
@@ -148,10 +156,14 @@ def _is_empty(chunk: Any) -> bool:
     return getattr(chunk, "shape", ())[:1] == (0,)
 
 
-def _with_chunk(moments: Moments, y: Any, u: Any, where: str = "") -> Moments:
-    chunk = y if u is None else Data(y, u)
+def _with_chunk(moments: Moments, y: Any, u: Any, name: str, where: str = "") -> Moments:
+    rows = chunks.as_rows(y, moments.labels, moments.n_outputs) if u is None else Data(y, u)
+    clock = Clock.from_bytes(moments.clock)
+    chunk = chunks.read_chunk(rows, moments.labels, clock, name)
+    data = chunk.data
+    if not len(chunk.y):
+        return moments
     if moments.totals is None:
-        data = as_data(chunk)
         channels = data.n_outputs + data.n_inputs
         checks.limit_side(
             2 * moments.horizon * channels,
@@ -162,13 +174,35 @@ def _with_chunk(moments: Moments, y: Any, u: Any, where: str = "") -> Moments:
             moments, n_outputs=data.n_outputs, n_inputs=data.n_inputs, labels=data.labels
         )
     else:
-        if moments.n_outputs > 1 and getattr(chunk, "shape", ()) == (moments.n_outputs,):
-            chunk = np.asarray(chunk)[None] if not isinstance(chunk, jax.Array) else chunk[None]
-        data = as_data(chunk, "chunk", like=moments.labels)
-        moments.refuse_other_channels(data, "chunk")
+        if len(clock.times) and clock.step != chunk.clock.step:
+            # The first few rows gave only a rough step, or none.
+            labels = chunks.with_step(moments.labels, chunk.clock.step, moments.labels.time_unit)
+            moments = replace(moments, labels=labels)
+        moments.refuse_other_channels(data, name)
+        moments = _knowing(moments, data.labels)
 
-    totals, length = moments.totals, 2 * moments.horizon
-    y, u = sources.one_stretch(data)
+    totals, forgetting = moments.totals, moments.forgetting
+    # One row of NaN parts the windows as well as any number. Only forgetting counts them.
+    fades = forgetting is not None
+    for left_out, y, u in chunk.stretches(16 if fades else 1, split=fades):
+        if left_out and forgetting is not None:
+            totals = run(Totals.faded, totals, forgetting ** float(left_out), copy=False)
+        totals = _advanced(totals, y, u, forgetting, 2 * moments.horizon)
+    if not is_traced(totals.infinite) and np.asarray(totals.infinite):
+        if not (where or sources.sharded_axes(chunk.y, 0)[1]):
+            refuse_infinities(data)
+        raise ValueError(f"The record holds infinities{where}. Replace them with NaN, for gaps.")
+    return replace(moments, totals=totals, clock=chunk.clock.to_bytes())
+
+
+def _knowing(moments: Moments, labels: Labels) -> Moments:
+    """Take on the names and the step that the moments lack, unless they may be a scan's carry."""
+    if is_traced(moments.count):
+        return moments
+    return replace(moments, labels=chunks.combined(moments.labels, labels))
+
+
+def _advanced(totals: Totals, y: Any, u: Any, forgetting: Any, length: int) -> Totals:
     mesh, axes = sources.sharded_axes(y, 0, guess=True)
     if axes and len(y) < length * mesh.size:
         mesh, axes = None, ()
@@ -179,12 +213,21 @@ def _with_chunk(moments: Moments, y: Any, u: Any, where: str = "") -> Moments:
         records = sources.padded_chunks(y, u)
     settings = dict(side=length * (y.shape[1] + u.shape[1]), length=length, mesh=mesh, axes=axes)
     for record in records:
-        totals = run(advance, totals, record, moments.forgetting, copy=False, **settings)
-    if not is_traced(totals.infinite) and np.asarray(totals.infinite):
-        if not (where or axes):
-            refuse_infinities(data)
-        raise ValueError(f"The record holds infinities{where}. Replace them with NaN, for gaps.")
-    return replace(moments, totals=totals)
+        totals = run(advance, totals, record, forgetting, copy=False, **settings)
+    return totals
+
+
+def _refuse_other_forgetting(mine: Any, theirs: Any) -> None:
+    if is_traced(mine) or is_traced(theirs):
+        same = mine is not None and theirs is not None
+    else:
+        mine, theirs = (1.0 if x is None else float(x) for x in (mine, theirs))
+        same = abs(mine - theirs) < 6e-8  # One of them may have been rounded to float32.
+    if not same:
+        raise ValueError(
+            f"Moments of forgetting={mine} and forgetting={theirs} cannot be merged, as their "
+            "windows are weighted differently. Take both with the same factor."
+        )
 
 
 def as_source(data: Any, horizon: Any) -> Data | Moments:
@@ -218,4 +261,4 @@ def packed(source: Data | Moments, *, pad: bool = True) -> Record | Moments:
     """The source as a kernel takes it."""
     if isinstance(source, Data):
         return pack(source, pad=pad)
-    return replace(source, labels=Labels(), forgetting=None)
+    return replace(source, labels=Labels(), forgetting=None, clock=None)

@@ -31,7 +31,10 @@ class PooledWindows(Windows):
             (totals.ends, slice(i * channels, i * channels + width))
             for i in range(overlap - length + 1)
         ]
-        y, u = jnp.split(totals.tail, [outputs], axis=1)
+        # What the tail holds before a gap is a finished stretch, and is among the ends already.
+        gaps = ~jnp.isfinite(totals.tail).all(1, keepdims=True)
+        tail = jnp.where(jnp.cumsum(gaps[::-1], 0)[::-1] > 0, jnp.nan, totals.tail)
+        y, u = jnp.split(tail, [outputs], axis=1)
         means = jnp.stack([scatter.running.mean[span] for scatter, span in groups])
         return PooledWindows(
             Record(y, u, jnp.array([overlap], jnp.int32), overlap),

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from ..core.calls import is_traced
 from ..core.data import Data
+from ..core.progress import progress as progress_bar
 from ..core.record import Record
 
 CHUNK_VALUES = 2**22  # 32 MiB in float64.
@@ -30,11 +31,9 @@ def is_too_large_to_load(x: Any) -> bool:
     return is_stored(x) and math.prod(x.shape) > LOADED_VALUES
 
 
-def progress(items: Any, label: str) -> Iterator:
-    """The items, with a progress bar if they take over two seconds."""
-    from tqdm.auto import tqdm
-
-    return iter(tqdm(items, desc=label, unit="chunk", delay=2, leave=False))
+def progress(chunks: Any, label: str) -> Iterator:
+    """The chunks, with a progress bar if they take a while."""
+    return iter(progress_bar(chunks, desc=label, unit="chunk"))
 
 
 def sharded_axes(x: Any, dimension: int, *, guess: bool = False) -> tuple[Any, tuple]:
