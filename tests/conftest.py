@@ -4,6 +4,8 @@ from pathlib import Path
 
 # Threads only slow these small problems, and by a lot when tests run side by side.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Workers share one GPU, if there is one.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The tests spend their time compiling. Each of these flags makes that three times quicker.
 os.environ.setdefault(
     "XLA_FLAGS",

@@ -1,6 +1,5 @@
 """The one door from a public function to its compiled kernel, and the precision rule."""
 
-import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
@@ -17,7 +16,6 @@ from .routes import only_routes, without_routes
 from .threads import quiet_blas
 
 T = TypeVar("T")
-Module = TypeVar("Module", bound=eqx.Module)
 
 _SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
 
@@ -81,12 +79,10 @@ def known_complete(data: PyTree) -> bool:
     return all(not is_traced(x) and np.isfinite(x).all() for x in jax.tree.leaves(data))
 
 
-def replace(module: Module, **changes: Any) -> Module:
+def replace(module: T, **changes: Any) -> T:
     """Copy a module with some fields changed, without the checks of its constructor."""
     copy = object.__new__(type(module))
-    for field in dataclasses.fields(module):
-        value = changes[field.name] if field.name in changes else getattr(module, field.name)
-        object.__setattr__(copy, field.name, value)
+    vars(copy).update(vars(module), **changes)
     return copy
 
 

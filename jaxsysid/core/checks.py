@@ -18,6 +18,8 @@ MAX_ELEMENTS = 2**30  # Of one array in a result: 8 GiB in float64.
 
 def real_array(name: str, value: Any) -> Any:
     """Convert to floats. JAX arrays stay in JAX; everything else becomes NumPy float64."""
+    if type(value) is np.ndarray and value.dtype == np.float64:
+        return value
     if library := library_of(value):
         values = read_frame(library, value, name, time=False).values
         return values[:, 0] if library(value).is_series else values
@@ -74,6 +76,8 @@ def finite_array(name: str, value: Any) -> Any:
 
 def count(name: str, value: Any, minimum: int = 1) -> int:
     """Check a whole number that fixes a shape."""
+    if type(value) is int and value >= minimum:
+        return value
     if is_traced(value):
         raise ValueError(
             f"{name} is a traced value, but it fixes the shape of the result. Make it static: "
@@ -87,6 +91,8 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
 
 def penalty(name: str, value: Any, ndim: int = 0) -> Any:
     """Check a ridge, or with `ndim=1` several. Traced ones are checked by the kernel."""
+    if type(value) is float and not ndim and 0 <= value < math.inf:
+        return np.array(value)
     value = real_array(name, value)
     if value.ndim != ndim or value.size == 0:
         wanted = "a non-empty 1-D list of numbers" if ndim else "one number (use vmap for several)"

@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .calls import shielded
+from .devices import chunk_values, on_cpu
 from .routes import rarely
 
 
@@ -43,7 +44,7 @@ def positive_or_one(x: Array) -> Array:
 def column_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " columns"]:
     """`term(*arrays).sum(0)`, for a `term` that works row by row."""
     rows, columns = arrays[0].shape
-    if columns <= 4096 or rows < 8:
+    if columns <= 4096 or rows < 8 or not on_cpu():
         return term(*arrays).sum(0)
 
     # XLA's own sum down long rows is up to thirty times slower than adding them a few at a time.
@@ -57,7 +58,7 @@ def column_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " co
 
 def row_gram(x: Float[Array, "rows columns"]) -> Float[Array, "rows rows"]:
     """`x x'`. Long rows go in slabs that stay in the cache."""
-    slab = max(2**19 // len(x), 1024)
+    slab = max(chunk_values(2**19) // len(x), 1024)
     slabs, rest = divmod(x.shape[1], slab)
 
     def add(total: Array, first: Array) -> tuple[Array, None]:

@@ -45,6 +45,7 @@ class Model(printing.Printable, Labelled):
 
 
 M = TypeVar("M", bound=Model)
+_NO_LABELS = Labels()
 
 
 class StateSpace(Model):
@@ -150,7 +151,7 @@ def _batched_gain(model: StateSpace) -> Array:
 
 def unlabelled(model: M) -> M:
     """The model as kernels take it."""
-    return replace(model, labels=Labels())
+    return replace(model, labels=_NO_LABELS)
 
 
 def one_model(model: Any) -> Model:

@@ -1,8 +1,8 @@
 """`Record`: the trials of a `Data` laid end to end, as the estimators' kernels read them."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,14 +14,16 @@ from .data import Data
 _PADDING_LIMIT = 2**18
 
 
-class Record(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)  # Every fit builds one, and a Module takes ten times as long.
+class Record:
     """Packed trials. Rows from `ends[-1]` on are zero padding, and NaN is a gap."""
 
     y: Float[Array, "time outputs"]
     u: Float[Array, "time inputs"]
     ends: Int[Array, " trials"]
-    longest: int = eqx.field(static=True)  # No trial is longer.
-    padded: bool = eqx.field(static=True, default=False)
+    longest: int = field(metadata={"static": True})  # No trial is longer.
+    padded: bool = field(metadata={"static": True}, default=False)
 
     @property
     def size(self) -> int:
@@ -67,12 +69,13 @@ class Record(eqx.Module):
 def pack(data: Data, *, pad: bool = True) -> Record:
     """Lay the trials end to end. With `pad`, NumPy records of similar length share one shape."""
     ys, us = zip(*data.trials, strict=True)
-    ends: Any = np.cumsum(data.lengths, dtype=np.int32)
-    size = int(ends[-1])
+    lengths, channels = data.lengths, data.n_outputs + data.n_inputs
+    ends: Any = np.array(lengths).cumsum(dtype=np.int32)
+    size = sum(lengths)
     on_host = not any(isinstance(x, jax.Array) for x in ys + us)
-    if pad := pad and on_host and size * (data.n_outputs + data.n_inputs) <= _PADDING_LIMIT:
-        size = padded_length(size, data.n_outputs + data.n_inputs)
-    longest = min(size, 1 << (max(data.lengths) - 1).bit_length())
+    if pad := pad and on_host and size * channels <= _PADDING_LIMIT:
+        size = padded_length(size, channels)
+    longest = min(size, 1 << (max(lengths) - 1).bit_length())
     return Record(join(ys, size), join(us, size), ends, longest, pad)
 
 
@@ -87,5 +90,7 @@ def join(parts: tuple[Any, ...], size: int) -> Any:
     missing = size - sum(len(x) for x in parts)
     if len(parts) == 1 and not missing:
         return parts[0]
+    if not parts[0].shape[1]:
+        return np.zeros((size, 0))
     library = jnp if any(isinstance(x, jax.Array) for x in parts) else np
     return library.concatenate([*parts, np.zeros((missing, parts[0].shape[1]), np.float32)])

@@ -36,8 +36,9 @@ def quiet_blas(side: int) -> Iterator[None]:
     saved = []
     try:
         for library in _libraries():
-            saved.append((library, library.num_threads))
-            library.set_num_threads(1)
+            if (threads := library.num_threads) > 1:
+                saved.append((library, threads))
+                library.set_num_threads(1)
         yield
     finally:
         for library, threads in saved:

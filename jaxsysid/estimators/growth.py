@@ -56,7 +56,7 @@ def stabilise(
     channels: Channels,
     stable: bool | str,
     rejected: Callable[[Array], Bool[Array, ""] | bool],
-) -> tuple[Float[Array, "n n"], Int[Array, ""]]:
+) -> tuple[Float[Array, "n n"], Int[Any, ""]]:
     """Move poles inside the unit circle as `stable` asks. Also gives `longest_run` of the result.
 
     `"auto"` leaves them if the record needs them, or if other evidence has `rejected` the mirrored

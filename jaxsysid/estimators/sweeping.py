@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
+from ..core.devices import chunk_values
 
 _BATCH_VALUES = 2**20
 
@@ -28,7 +29,7 @@ def validation_data(valid: Any, data: Data) -> Data:
 
 def each_ridge(function: Callable[[Array], PyTree], ridges: Array, values: int) -> PyTree:
     """`vmap` over the ridges, in batches that bound the memory if each holds `values` values."""
-    batches = -(-len(ridges) // max(_BATCH_VALUES // values, 1))
+    batches = -(-len(ridges) // max(chunk_values(_BATCH_VALUES) // values, 1))
     padded = jnp.pad(ridges, (0, -len(ridges) % batches), mode="edge").reshape(batches, -1)
     results = lax.map(jax.vmap(function), padded)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(ridges)], results)

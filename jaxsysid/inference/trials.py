@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from ..core.bridge import bridge
-from ..core.calls import run
+from ..core.calls import known_complete, run
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
 from ..core.frames.timeline import Timeline
 from ..core.labels import Labels, as_names, numbered
@@ -61,8 +61,9 @@ def data_for(model: Model, data: Any, name: str = "data") -> Data:
             f"The model has {model.n_inputs} inputs, but {name} has {data.n_inputs}. "
             f"{remedy}, as the model was fitted."
         )
-    refuse_infinities(data)
-    refuse_empty_channels(data, some_outputs_suffice=True)
+    if not known_complete(data):
+        refuse_infinities(data)
+        refuse_empty_channels(data, some_outputs_suffice=True)
     return data
 
 

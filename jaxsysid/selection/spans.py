@@ -51,14 +51,14 @@ class Source:
         self.per_std = (self.std > 0) / np.where(self.std > 0, self.std, 1)
         self.standardised = (self.values - self.mean) * self.per_std
         self._template = data
-        self._data = self.data(self.everything)
+        self._data: Data = self.data(self.everything)
         self._stacks = stack(self._data)
 
     @functools.cached_property
     def filled(self) -> Float[np.ndarray, "time channels"]:
         """`standardised`, with the gaps filled that `fit_subspace` could fill."""
         record = pack(self.data(self.everything, standardised=True))
-        return run(_filled, record, gaps_in=record)[: len(self.values)]
+        return np.asarray(run(_filled, record, gaps_in=record))[: len(self.values)]
 
     def pieces(self, span: range) -> tuple[Int[np.ndarray, " trials"], Int[np.ndarray, " trials"]]:
         """The first row and the length of each trial's part in a span, which may be empty."""

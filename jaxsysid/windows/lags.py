@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from ..core.devices import chunk_values
 from ..core.linalg import transposed
 from ..core.routes import any_in_batch
 
@@ -43,7 +44,7 @@ def sum_over_chunks(
 
 def chunk_rows(size: int, width: int, least: int = 256) -> int:
     """How many of `size` rows of `width` values to read at once, in equal chunks."""
-    chunks = -(-size // max(_CHUNK_VALUES // width, least))
+    chunks = -(-size // max(chunk_values(_CHUNK_VALUES) // width, least))
     return -(-size // chunks)
 
 

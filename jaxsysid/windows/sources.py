@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from ..core.calls import is_traced
 from ..core.data import Data
+from ..core.devices import on_cpu
 from ..core.progress import progress as progress_bar
 from ..core.record import Record
 
@@ -79,7 +80,7 @@ def padded_chunks(y: Any, u: Any) -> Iterator[Record]:
 
 
 def _padded(x: Any, first: int, rows: int, size: int) -> Any:
-    if isinstance(x, jax.Array) and jax.default_backend() != "cpu":
+    if isinstance(x, jax.Array) and not on_cpu():
         return jnp.pad(x[first : first + rows], ((0, size - rows), (0, 0)))
     # JAX takes an aligned buffer as it is, which saves a second copy.
     memory = np.empty(size * x.shape[1] + 16, x.dtype)

@@ -60,5 +60,6 @@ def over_records(kind):
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     globals()[sys.argv[1]](AxisType[sys.argv[2]])

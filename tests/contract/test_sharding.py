@@ -28,7 +28,8 @@ def test_two_processes_give_the_fit_of_the_whole_record(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     command = [sys.executable, "examples/distributed.py", tmp_path / "record.npy", address, "2"]
-    settings = {"cwd": ROOT, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    settings = {"cwd": ROOT, "env": environment, "text": True}
     processes = [subprocess.Popen([*command, r], stdout=subprocess.PIPE, **settings) for r in "01"]
     try:
         printed = [process.communicate(timeout=600)[0] for process in processes]
