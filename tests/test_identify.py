@@ -155,5 +155,5 @@ def test_a_constant_input_is_refused(data):
 
 
 def test_under_jit_it_names_the_way_out(data):
-    with pytest.raises(ValueError, match="order and horizon"):
+    with pytest.raises(ValueError, match="an order and a horizon"):
         jax.jit(lambda y: sid.identify(y).model)(data.y)
