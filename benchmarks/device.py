@@ -92,7 +92,7 @@ def likelihood():
 
 def timed(function, arrays, device):
     call = partial(jax.jit(function), *jax.device_put([np.float32(x) for x in arrays], device))
-    with jax.default_matmul_precision("highest"):
+    with jax.default_device(device), jax.default_matmul_precision("highest"):
         _, result = once(call)
         return warm(call), result
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -53,6 +54,31 @@ def test_each_ridge_gets_the_error_radius_and_norm_of_a_dense_loop(rng, outputs,
     assert sweep.ridge == ridges[np.argmin(np.where(sweep.radius <= 1, sweep.error, np.inf))]
     A, _ = reference.dmd([train.y], [train.u], ridge=sweep.ridge, **settings)
     assert_allclose(sweep.A[:outputs], A, atol=1e-9)
+
+
+@pytest.mark.parametrize("kind", ["few poles", "poles on the circle", "inputs and a rank"])
+def test_the_radius_of_a_large_operator_is_that_of_its_eigenvalues(rng, kind):
+    data = sid.datasets.sample(sid.datasets.random_system(6, 150, 2), 400)
+    y = rng.standard_normal((400, 150)).cumsum(0) if kind == "poles on the circle" else data.y
+    u, rank = (data.u, 140) if kind == "inputs and a rank" else (None, None)
+    ridges = np.logspace(-2, 6, 9)
+    sweep = sid.sweep_dmd(sid.Data(y, u), ridges=ridges, rank=rank, max_radius=np.inf)
+    As = [reference.dmd([y], u if u is None else [u], ridge=r, rank=rank)[0] for r in ridges]
+    assert_allclose(sweep.radius, np.abs(np.linalg.eigvals(As)).max(1), rtol=3e-5)
+    assert_allclose(sweep.norm, np.linalg.norm(As, axis=(1, 2)), rtol=1e-7)
+
+
+def test_the_radius_of_a_large_operator_has_the_slope_of_its_eigenvalues():
+    y = sid.datasets.sample(sid.datasets.random_system(6, 150), 400).y
+
+    def dense(ridge):
+        return np.abs(np.linalg.eigvals(reference.dmd([y], None, ridge=ridge)[0])).max()
+
+    def ours(ridge):
+        return sid.sweep_dmd(y, valid=y[:30], ridges=ridge[None], steps=2).radius[0]
+
+    with jax.enable_x64():
+        assert_allclose(jax.grad(ours)(np.array(300.0)), (dense(301) - dense(299)) / 2, rtol=1e-4)
 
 
 def test_with_100_channels_and_few_samples_no_ridge_diverges_and_the_chosen_one_holds():

@@ -9,6 +9,7 @@ from jaxsysid import Status
 from jaxsysid.core import progress
 from jaxsysid.training.loop import minimise
 from jaxsysid.training.objective import LeastSquares, Objective
+from jaxsysid.training.optimisers import Optax
 
 START = np.array([-1.2, 1.0])
 
@@ -84,11 +85,9 @@ def test_nan_or_running_away_gives_the_best_iterate_and_says_so(kind, rate):
 
 
 def test_validation_picks_the_iterate_and_stops_the_loop():
-    found = minimise(
-        Validated(np.ones(2)), np.zeros(2), optimizer=optax.sgd(0.01), max_steps=999, patience=5
-    )
+    found = minimise(Validated(np.ones(2)), np.zeros(2), optimizer=optax.sgd(0.01), max_steps=999)
     assert_allclose(found.parameters, 0.5, atol=0.01)
-    assert found.steps < 80
+    assert found.steps < 80 + Optax.patience
 
 
 def test_a_batch_member_with_nan_leaves_its_neighbours_alone():

@@ -9,7 +9,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -62,7 +61,6 @@ def _relative_change(A: Square, change: Square) -> Float[Array, ""]:
     return jnp.sum(jnp.where(jnp.isfinite(gradient), gradient, 0).T * change)
 
 
-@jax.custom_jvp
 def rough_radius(A: Square) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """The spectral radius to about 1e-5, at a fifth of the cost, and whether to trust even that.
 
@@ -80,11 +78,16 @@ def rough_radius(A: Square) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     return (bound * jnp.exp(rest)).astype(A.dtype), (sizes[1:].min() > 1e-5) & (growth[-1] > 0)
 
 
-@rough_radius.defjvp
-def _rough_derivative(primals: tuple, tangents: tuple) -> tuple:
-    value, trusted = rough_radius(*primals)
-    moved = value * _relative_change(*primals, *tangents)
-    return (value, trusted), (moved, np.zeros((), jax.dtypes.float0))
+@jax.custom_jvp
+def with_radius_derivative(value: Float[Array, ""], A: Square) -> Float[Array, ""]:
+    """`value`, which was found to be the spectral radius of `A` by a route with no derivative."""
+    return value
+
+
+@with_radius_derivative.defjvp
+def _given_radius_derivative(primals: tuple, tangents: tuple) -> tuple:
+    value, A = primals
+    return value, value * _relative_change(A, tangents[1])
 
 
 def radius_tolerance(x: Array) -> float:

@@ -70,7 +70,6 @@ def minimise(
     optimizer: Any = None,
     max_steps: int,
     tolerance: Any = 1e-6,
-    patience: int | None = None,
     label: str = "refining",
 ) -> Descent:
     """Lower `objective.loss` from `start`, and keep the best iterate.
@@ -84,7 +83,6 @@ def minimise(
             `optax.lbfgs`, does not work under `grad`.
         max_steps: The most steps. A trial that the optimiser turns down counts as one.
         tolerance: A fall in the loss that is too small to matter.
-        patience: Stop after this many steps without a larger fall. The default suits the optimiser.
         label: The text beside the progress bar, which a direct call shows after two seconds.
 
     Example:
@@ -102,10 +100,9 @@ def minimise(
         optimizer = LevenbergMarquardt() if isinstance(objective, Curved) else LBFGS()
     own = isinstance(optimizer, LevenbergMarquardt | LBFGS)
     rule: Optimiser = optimizer if own else Optax.of(optimizer)
-    limits = tolerance, np.int32(patience or rule.patience)
     if any(map(is_traced, jax.tree.leaves((objective, start, tolerance)))):
-        return run(_descend, objective, start, limits, rule=rule, max_steps=max_steps)
-    return _descend_in_stretches(objective, start, limits, rule, max_steps, label)
+        return run(_descend, objective, start, tolerance, rule=rule, max_steps=max_steps)
+    return _descend_in_stretches(objective, start, tolerance, rule, max_steps, label)
 
 
 def _begin(start: PyTree, *, rule: Optimiser) -> _State:
@@ -114,8 +111,7 @@ def _begin(start: PyTree, *, rule: Optimiser) -> _State:
     return _State(start, rule.begin(start), best, unknown, unknown, zero, zero, zero > 0, zero)
 
 
-def _step(objective: Objective, state: _State, limits: tuple, rule: Optimiser) -> _State:
-    tolerance, patience = limits
+def _step(objective: Objective, state: _State, tolerance: Any, rule: Optimiser) -> _State:
     tolerance = jnp.maximum(tolerance, 4 * epsilon(state.first_loss))
     loss, proposal, memory, finished = rule.step(objective, state.point, state.memory, tolerance)
     held_out = objective.validation(state.point)
@@ -131,7 +127,7 @@ def _step(objective: Objective, state: _State, limits: tuple, rule: Optimiser) -
     if isinstance(rule, Optax):
         lost = ~finite | (loss > first_loss + _RUNAWAY)
     else:  # These turn a bad trial down, so they are lost only where no trial is any good.
-        lost = jnp.isnan(loss) & (idle >= patience) | ~jnp.isfinite(first_loss)
+        lost = jnp.isnan(loss) & (idle >= rule.patience) | ~jnp.isfinite(first_loss)
     return _State(
         proposal,
         memory,
@@ -140,17 +136,17 @@ def _step(objective: Objective, state: _State, limits: tuple, rule: Optimiser) -
         jnp.where(gained, merit, state.milestone),
         idle,
         state.evaluations + 1,
-        finished | (idle >= patience) | ~jnp.isfinite(first_loss),
+        finished | (idle >= rule.patience) | ~jnp.isfinite(first_loss),
         jnp.where(lost, jnp.int32(Status.DIVERGED.value), jnp.int32(Status.OK.value)),
     )
 
 
 def _descend(
-    objective: Objective, start: PyTree, limits: tuple, *, rule: Optimiser, max_steps: int
+    objective: Objective, start: PyTree, tolerance: Any, *, rule: Optimiser, max_steps: int
 ) -> Descent:
     @jax.checkpoint
     def advance(state: _State) -> _State:
-        return select(state.stopped, state, _step(objective, state, limits, rule))
+        return select(state.stopped, state, _step(objective, state, tolerance, rule))
 
     def advance_or_skip(state: _State, _: None) -> tuple[_State, Array]:
         state = lax.cond(any_in_batch(~state.stopped), advance, lambda same: same, state)
@@ -161,10 +157,10 @@ def _descend(
 
 
 def _stretch(
-    objective: Objective, state: _State, limits: tuple, length: Array, *, rule: Optimiser
+    objective: Objective, state: _State, tolerance: Any, length: Array, *, rule: Optimiser
 ) -> tuple[_State, Float[Array, " stretch"]]:
     def advance(carry: tuple[_State, Array]) -> tuple[_State, Array]:
-        new = _step(objective, carry[0], limits, rule)
+        new = _step(objective, carry[0], tolerance, rule)
         return new, carry[1].at[carry[0].evaluations - state.evaluations].set(new.best.loss)
 
     return lax.while_loop(
@@ -175,13 +171,13 @@ def _stretch(
 
 
 def _descend_in_stretches(
-    objective: Objective, start: PyTree, limits: tuple, rule: Optimiser, max_steps: int, label: str
+    objective: Objective, start: PyTree, tolerance: Any, rule: Optimiser, max_steps: int, label: str
 ) -> Descent:
     state, losses, done, length = run(_begin, start, rule=rule), [], 0, 1
     with progress(desc=label, unit="step", total=max_steps + 1) as bar:
         while done <= max_steps and not np.asarray(state.stopped):
             length, began = min(length, max_steps + 1 - done), time.perf_counter()
-            state, part = run(_stretch, objective, state, limits, np.int32(length), rule=rule)
+            state, part = run(_stretch, objective, state, tolerance, np.int32(length), rule=rule)
             taken = int(np.asarray(state.evaluations)) - done
             losses.append(np.asarray(part)[:taken])
             length = int(

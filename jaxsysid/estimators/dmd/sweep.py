@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from ...core import checks
 from ...core.calls import is_traced, replace, run
 from ...core.data import as_data
-from ...core.doubling import radius, radius_tolerance, rough_radius
+from ...core.doubling import radius_tolerance
 from ...core.linalg import positive_or_one, resolution, safe_sqrt
 from ...core.record import Record, pack
 from ...core.result import Status, deliver, first_failure, seal
@@ -21,6 +21,7 @@ from ..sweeping import each_ridge, validation_data
 from .fit import dmd_settings, dmd_side, explain_dmd
 from .model import Settings, dmd_windows, fit_windows
 from .operator import DMDFit
+from .radii import operator_norms, operator_radii
 from .validation import Spectrum, fewer_channels, rollout_squares, rollouts, spectrum
 
 _GRID = 48
@@ -59,8 +60,8 @@ def sweep_dmd(
 ) -> DMDSweep:
     """Fit DMD at many ridges, and return the stable one that forecasts held-out samples best.
 
-    The data is factorised once, or once a fold. Each ridge then costs its roll-outs and some
-    thirteen products of the operator's size.
+    The data is factorised once, or once a fold. Each ridge then costs its roll-outs and its
+    spectral radius.
 
     Args:
         data: A `Data`, or the outputs alone.
@@ -177,7 +178,8 @@ def _sweep(
     else:
         squares, reference, predictions = validate(whole, delays, valid.size - delays)
     error = safe_sqrt(jnp.where(jnp.isnan(squares), jnp.inf, squares) / positive_or_one(reference))
-    radii, norms = _radii_and_norms(whole, grid, delays, p, max_radius)
+    radii = operator_radii(whole, grid, delays, max_radius)
+    norms = operator_norms(whole, grid, delays, p)
 
     stable = radii <= max_radius * (1 + radius_tolerance(radii))
     chosen = jnp.argmin(jnp.where(stable, jnp.minimum(error, jnp.finfo(error.dtype).max), jnp.inf))
@@ -214,28 +216,3 @@ def _default_grid(whole: Spectrum, delays: int, max_radius: Array) -> Float[Arra
     bottom = 1e-4 * jnp.min(jnp.where(present, whole.squares, top))
     grid = bottom * (top / bottom) ** jnp.linspace(0, 1, _GRID - 1, dtype=top.dtype)
     return jnp.pad(grid, (1, 0))
-
-
-def _radii_and_norms(
-    whole: Spectrum, ridges: Array, delays: int, outputs: int, max_radius: Array
-) -> tuple[Array, Array]:
-    order = delays * len(whole.cross)
-
-    def measure(ridge: Array) -> tuple[Array, Array, Array]:
-        operator = whole.operator(ridge, delays)
-        norm = safe_sqrt(jnp.sum(operator.gains**2) + (delays - 1) * outputs)
-        if order <= 32:
-            return radius(operator.A), jnp.array(True), norm
-        return *rough_radius(operator.A), norm
-
-    def settle(ridge: Array, rough: Array, in_doubt: Array) -> Array:
-        def precise() -> Array:
-            return jnp.where(in_doubt, radius(whole.operator(ridge, delays).A), rough)
-
-        return rarely("radius in doubt", in_doubt, precise, lambda: rough)
-
-    radii, trusted, norms = each_ridge(measure, ridges, order**2 + whole.V.size)
-    if order > 32:
-        in_doubt = ~trusted | (jnp.abs(radii - max_radius) < 1e-4)
-        radii = lax.map(lambda each: settle(*each), (ridges, radii, in_doubt))
-    return radii, norms

@@ -145,11 +145,15 @@ def rollout_squares(fitted: Spectrum, ridge: Array, held_out: Rollouts) -> Float
     def observe(x: Array, sample: tuple[Array, Array]) -> tuple[Array, None]:
         return advance(x, (weights * sample[0]) @ K, sample[1]), None
 
+    def squares(x: Array, target: Array, counted: Array) -> Array:
+        return jnp.sum(jnp.where(counted, jnp.sum((x[:, :r] - target) ** 2, axis=1), 0))
+
     def predict(x: Array, step: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        target, u, counted = step
-        squares = jnp.sum(jnp.where(counted, jnp.sum((x[:, :r] - target) ** 2, axis=1), 0))
-        return advance(x, (weights * x[:, :r]) @ feedback, u), squares
+        u, target, counted = step
+        x = advance(x, (weights * x[:, :r]) @ feedback, u)
+        return x, squares(x, target, counted)
 
     x = jnp.zeros((held_out.y.shape[1], delays * r), K.dtype)
     x, _ = lax.scan(observe, x, (history, held_out.u[:delays]))
-    return lax.scan(predict, x, (targets, held_out.u[delays:], held_out.counted))[1].sum()
+    later = held_out.u[delays:-1], targets[1:], held_out.counted[1:]
+    return squares(x, targets[0], held_out.counted[0]) + lax.scan(predict, x, later)[1].sum()
