@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
+from .deadlock import prevent_deadlock
 from .programs import make_room
 from .routes import only_routes, without_routes
 from .threads import quiet_blas
@@ -47,6 +48,7 @@ def run(
     signature = (kernel, settings, traced, *dtypes, *[getattr(x, "shape", ()) for x in leaves])
     routes = _routes.get(signature)
     if routes is None:
+        prevent_deadlock()
         make_room()
         # A program that lacks the route for gaps would be compiled in vain.
         has_gaps = not traced and gaps_in is not None and not known_complete(gaps_in)
