@@ -78,6 +78,16 @@ def test_a_drifting_level_gets_states_of_its_own(data, rng):
     assert all(np.abs(poles - pole).min() < 0.03 for pole in np.linalg.eigvals(PLANT.A))
 
 
+def test_a_short_drifting_record_is_not_trusted_further_than_it_validates(record):
+    plant = record("daisy_powerplant")
+    train, test = sid.Data(plant["y"], plant["u"]).split(2 / 3)
+    found = sid.identify(train)
+    assert found.chosen.method == "levels" and not found.model.B.any()
+    assert sid.score(found.model, test).min() > -1
+    ahead = sid.forecast(found.model, train, 1, u=test.u)
+    assert np.all(np.abs(ahead.mean - test.y[0]) < 3 * ahead.std)
+
+
 def test_outputs_that_ignore_the_input_give_no_dynamics(data, rng):
     model = sid.identify(sid.Data(rng.standard_normal(data.y.shape), data.u)).model
     assert model.order == 1 and not model.A.any() and not model.C.any()

@@ -12,7 +12,7 @@ class Candidate(NamedTuple):
     """One way to fit the record, and how it did.
 
     Attributes:
-        method: `"cca"`, `"ssarx"`, `"dmd"` or `"mixture"`.
+        method: `"cca"`, `"ssarx"`, `"dmd"`, `"mixture"`, or `"levels"` for wandering levels alone.
         order: The number of states.
         horizon: The length of the windows, or for `"dmd"` the number of delays.
         ridge: For each sample, on standardised channels.

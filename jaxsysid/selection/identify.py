@@ -180,7 +180,7 @@ def _aim(data: Data, steps: int | None, consistent: bool, wide: bool) -> tuple[s
 def _refitted(search: Search) -> tuple[Entry, Any]:
     """The best candidate that can also be fitted to the whole record, and that fit."""
     while search.entries:
-        entry = search.choice()
+        entry = search.final_choice()
         try:
             model = entry.refit()
             if not all(np.isfinite(x).all() for x in jax.tree.leaves(model)):

@@ -138,6 +138,19 @@ class Search:
                 return None
         return new
 
+    def final_choice(self) -> Entry:
+        """`choice`, unless its wandering levels alone do about as well as it does."""
+        chosen, source = self.choice(), self.source
+        if not chosen.candidate.drifts:
+            return chosen
+        levels = self.attempt(
+            Candidate("levels", source.outputs, 1, drifts=True), lambda _: source.levels_alone()
+        )
+        if levels is None:
+            return chosen
+        lead, deviation = self.validation.lead(chosen.squares, levels.squares)
+        return chosen if lead > 2 * deviation else levels
+
     def reject(self, entry: Entry, reason: str) -> None:
         """Move a candidate to the failures."""
         self.entries = [other for other in self.entries if other is not entry]

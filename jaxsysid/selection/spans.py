@@ -89,6 +89,13 @@ class Source:
         """A short record gives its folds its own shape, so that one program also does the refit."""
         return max(len(span), min(len(self.values), _MOST_SEARCHED))
 
+    def levels_alone(self) -> StateSpace:
+        """The model that claims nothing: each output wanders, whatever the inputs do."""
+        p, m, rows = self.outputs, self.inputs, len(self.values)
+        noise = np.ma.masked_invalid(np.diff(self.standardised[:, :p], axis=0)).var(0) / 2
+        blank = StateSpace(A=0.0, B=np.zeros((1, m)), C=np.zeros((p, 1)), R=noise.filled(1) + 1e-12)
+        return with_drift(resized(self.in_units(blank), 0), self.std[:p] ** 2, rows)
+
     def in_units(self, model: StateSpace) -> StateSpace:
         """A model of the standardised channels, in the units of the record."""
         p = self.outputs
