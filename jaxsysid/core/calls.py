@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
+from .batching import in_groups
 from .deadlock import prevent_deadlock
 from .programs import make_room
 from .routes import only_routes, without_routes
@@ -88,11 +89,16 @@ def replace(module: T, **changes: Any) -> T:
     return copy
 
 
-def shielded(function: Callable[..., T], succeeded: Callable[[T], Bool[Array, ""]]) -> Callable:
+def shielded(
+    function: Callable[..., T],
+    succeeded: Callable[[T], Bool[Array, ""]],
+    undifferentiated: Callable[[Callable], Callable] = lambda function: function,
+) -> Callable:
     """Wrap `function` so that its derivatives are zero, not NaN, where it did not succeed.
 
     Masking the result would be too late: zero times the NaN inside is NaN, and that reaches
     whatever the members of a batch share. So the tangents are masked on their way in.
+    `undifferentiated` wraps the calls of which no derivative is asked.
     """
 
     def tied(*args: PyTree) -> T:
@@ -104,7 +110,7 @@ def shielded(function: Callable[..., T], succeeded: Callable[[T], Bool[Array, ""
     @jax.custom_jvp
     def wrapped(*args: PyTree) -> T:
         with jax.default_matmul_precision("highest"):
-            return tied(*args)
+            return undifferentiated(tied)(*args)
 
     @partial(wrapped.defjvp, symbolic_zeros=True)
     def _derivative(args: PyTree, tangents: PyTree) -> tuple[T, T]:
@@ -156,7 +162,7 @@ def _whole_program(
         with without_routes(*ruled_out):
             return kernel(*args, **dict(settings))
 
-    return shielded(function, _succeeded)(*_cast(args, dtype))
+    return shielded(function, _succeeded, in_groups)(*_cast(args, dtype))
 
 
 def _succeeded(result: Any) -> Bool[Array, ""]:
