@@ -2,7 +2,7 @@
 
 Those versions split a large batch over the thread pool from inside that pool, and wait. When every
 thread does so at once, as two factorisations in one `vmap` can on two cores, none is left to work.
-A small batch is not split. So a large one is compiled as a loop over small ones, with equal results.
+A small batch is not split. So a large one compiles as a loop over small ones.
 """
 
 import functools
