@@ -85,7 +85,7 @@ def compare(makers: list[Callable[[], Job]]) -> None:
                 raise SystemExit(f"{job.name}: the answer differs from that of {peer.name}")
             theirs = best_of_threads(peer.call)
             missed = ", missed" if peer.target and theirs / ours < peer.target else ""
-            target = f"{peer.target:.2g}x{missed}" if peer.target else ""
+            target = f"{peer.target:.3g}x{missed}" if peer.target else ""
             ratio = f"{theirs / ours:.1f}x"
             print(
                 f"| {row} | {peer.name} | {milliseconds(theirs)} | {ratio} | {target} |", flush=True
