@@ -1,17 +1,12 @@
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 # Threads only slow these small problems, and by a lot when tests run side by side.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Workers share one GPU, if there is one.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The tests spend their time compiling. Each of these flags makes that three times quicker.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0"
-    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),
-)
+# The tests spend their time compiling, which this makes quicker.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import numpy as np
 import pytest

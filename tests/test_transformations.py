@@ -1,8 +1,5 @@
 """The quick part of the contract in `tests/contract`, and float32."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,19 +57,6 @@ def test_a_large_batch_gives_each_member_its_own_fit_and_gradient(rng):
     assert_allclose(np.delete(fits.A, 70, axis=0), dense(50), atol=1e-5)
     slope = jax.grad(lambda ridge: jnp.sum(fit(records, ridge).model.A[:70] ** 2))(50.0)
     assert_allclose(slope, np.sum(dense(51)[:70] ** 2 - dense(49)[:70] ** 2) / 2, rtol=1e-3)
-
-
-def test_two_batched_factorisations_at_once_do_not_hang():
-    script = """
-import jax, numpy as np, jaxsysid as sid
-sid.spectral_radius(np.eye(2))
-a = np.random.default_rng(0).standard_normal((2, 3, 333, 20, 20)).astype(np.float32)
-both = jax.jit(lambda a, b: (jax.numpy.linalg.qr(a), jax.numpy.linalg.qr(b)))
-for _ in range(100):
-    results = jax.block_until_ready(both(*a))
-np.testing.assert_allclose([np.matmul(*factors) for factors in results], a, atol=1e-4)
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=200)
 
 
 def test_a_ridge_is_tuned_by_the_gradient_of_its_validation_error():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,12 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, PyTree
 
 from .batching import in_groups
-from .deadlock import prevent_deadlock
 from .programs import make_room
 from .routes import only_routes, without_routes
 from .threads import quiet_blas
-
-T = TypeVar("T")
 
 _SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
 
@@ -25,7 +22,7 @@ _SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
 _routes: dict[Hashable, frozenset[str]] = {}
 
 
-def run(
+def run[T](
     kernel: Callable[..., T],
     *args: PyTree,
     side: int = 0,
@@ -49,7 +46,6 @@ def run(
     signature = (kernel, settings, traced, *dtypes, *[getattr(x, "shape", ()) for x in leaves])
     routes = _routes.get(signature)
     if routes is None:
-        prevent_deadlock()
         make_room()
         # A program that lacks the route for gaps would be compiled in vain.
         has_gaps = not traced and gaps_in is not None and not known_complete(gaps_in)
@@ -68,7 +64,8 @@ def run(
             result, missed = _lean_program(kernel, settings, dtype, routes, structure, leaves)
             needed = {route for route, flag in missed.items() if np.asarray(flag)}
             if not needed:
-                return result if dtypes else jax.tree.map(np.array if copy else np.asarray, result)
+                to_host = partial(np.array, copy=copy or None)
+                return result if dtypes else jax.tree.map(to_host, result)
             routes = _routes[signature] = routes | needed
 
 
@@ -82,14 +79,14 @@ def known_complete(data: PyTree) -> bool:
     return all(not is_traced(x) and np.isfinite(x).all() for x in jax.tree.leaves(data))
 
 
-def replace(module: T, **changes: Any) -> T:
+def replace[T](module: T, **changes: Any) -> T:
     """Copy a module with some fields changed, without the checks of its constructor."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module), **changes)
     return copy
 
 
-def shielded(
+def shielded[T](
     function: Callable[..., T],
     succeeded: Callable[[T], Bool[Array, ""]],
     undifferentiated: Callable[[Callable], Callable] = lambda function: function,
@@ -136,11 +133,7 @@ def _cast(args: PyTree, dtype: np.dtype) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if _is_float(x) else x, args)
 
 
-# JAX 0.10 still has its older CPU code generator, which compiles three times faster.
-_QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4), compiler_options=_QUICK_COMPILER)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _lean_program(
     kernel: Callable,
     settings: tuple,

@@ -220,8 +220,8 @@ def refuse_infinities(data: Data) -> None:
                 where = f"{name}[{i}]" if isinstance(signal, list) else name
                 raise ValueError(
                     f"{where} is infinite at sample {sample} of channel "
-                    f"{_channel(data, name, channel)}. Replace infinities with NaN to treat them "
-                    "as gaps."
+                    f"{_channel(data, name, int(channel))}. Replace infinities with NaN to treat "
+                    "them as gaps."
                 )
 
 

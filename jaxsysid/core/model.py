@@ -1,7 +1,7 @@
 """`StateSpace`: the one linear model type."""
 
 import abc
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -44,7 +44,6 @@ class Model(printing.Printable, Labelled):
         return facts | {"order": self.order, **printing.channels_and_dt(self), "dtype": precision}
 
 
-M = TypeVar("M", bound=Model)
 _NO_LABELS = Labels()
 
 
@@ -133,7 +132,7 @@ class StateSpace(Model):
         facts = super()._facts()
         if self.A.ndim > 2 or not printing.is_concrete(self.A):
             return facts
-        if not np.isfinite(self.A).all():
+        if not np.isfinite(np.asarray(self.A)).all():
             return facts | {"values": "NaN, as after a failed fit"}
         if self.order > 300:  # Its eigenvalues would keep the prompt waiting.
             return facts
@@ -149,7 +148,7 @@ def _batched_gain(model: StateSpace) -> Array:
     return predictor_gain(model) if model.A.ndim == 2 else jax.vmap(_batched_gain)(model)
 
 
-def unlabelled(model: M) -> M:
+def unlabelled[M: Model](model: M) -> M:
     """The model as kernels take it."""
     return replace(model, labels=_NO_LABELS)
 

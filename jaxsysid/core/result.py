@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,9 +82,6 @@ def _outcome(code: Int[Array, "*batch"]) -> Any:
     return ", ".join(f"{n:,} {Status(int(c))!s}" for c, n in zip(codes, counts, strict=True))
 
 
-R = TypeVar("R", bound=Result)
-
-
 def first_failure(failures: Mapping[Status, Bool[Array, ""] | bool]) -> Int[Array, ""]:
     """The code of the first condition that holds."""
     code = jnp.int32(Status.OK.value)
@@ -93,7 +90,7 @@ def first_failure(failures: Mapping[Status, Bool[Array, ""] | bool]) -> Int[Arra
     return code
 
 
-def seal(result: R) -> R:
+def seal[R: Result](result: R) -> R:
     """End a kernel: a model that is not finite has failed, and a failed model is NaN."""
     finite = jnp.isfinite(sum(jnp.sum(x) for x in jax.tree.leaves(result.model)))
     code = jnp.where(result.ok & ~finite, jnp.int32(Status.NOT_FINITE.value), result.code)
@@ -101,7 +98,7 @@ def seal(result: R) -> R:
     return replace(result, model=model, code=code)
 
 
-def deliver(result: R, data: Labelled, explain: Callable[[Status], str | None]) -> R:
+def deliver[R: Result](result: R, data: Labelled, explain: Callable[[Status], str | None]) -> R:
     """End a public call: raise if the fit failed, and give its model the data's labels."""
     if not is_traced(result.code) and (status := Status(np.asarray(result.code).item())) > 0:
         if isinstance(data, Data):

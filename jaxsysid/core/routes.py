@@ -9,14 +9,12 @@ twice, so every route is compiled in.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool
-
-T = TypeVar("T")
 
 
 class _Plan(NamedTuple):
@@ -59,7 +57,9 @@ def is_compiled(route: str) -> bool:
     return route not in _ruled_out.get() and (plan is None or route in plan.compiled)
 
 
-def rarely(route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: Callable[[], T]) -> T:
+def rarely[T](
+    route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: Callable[[], T]
+) -> T:
     """Return `rare()` if it is needed, and `usual()` otherwise.
 
     `rare` must also be right where it is not needed, since a whole batch takes it together.

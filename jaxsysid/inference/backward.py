@@ -35,7 +35,7 @@ def backward_model(model: StateSpace) -> StateSpace:
         )
     checks.limit_side(model.n_outputs, "The backward noise", "Keep fewer outputs.")
     backward = run(_backward, unlabelled(model))
-    if not is_traced(backward.A) and np.isnan(backward.A).any():
+    if not is_traced(backward.A) and np.isnan(np.asarray(backward.A)).any():
         raise ValueError(
             f"The model is not stable (its spectral radius is {spectral_radius(model):.6g}), so it "
             "has no stationary record to reverse. Fit with stable=True, or detrend the data."

@@ -152,7 +152,7 @@ def _expected_outputs(
 
     if 2**p < len(seen) // 4:  # One factorisation for each pattern of gaps, not for each sample.
         patterns = np.arange(2**p)[:, None] >> np.arange(p) & 1 == 1
-        inverses = jax.vmap(weighed, (0, None))(patterns, identity(model.R))
+        inverses = jax.vmap(weighed, (0, None))(jnp.asarray(patterns), identity(model.R))
         weights = jnp.matvec(inverses[jnp.sum(seen << jnp.arange(p), axis=1)], residual)
     else:
         each = (seen, residual[..., None])

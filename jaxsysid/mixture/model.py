@@ -121,7 +121,7 @@ class Mixture(Model):
                 "Pass one of each, or use jax.vmap."
             )
         tangent = run(_linearise, unlabelled(one_model(self)), state, u, settle=x is None)
-        if x is None and not is_traced(tangent.A) and np.isnan(tangent.A).any():
+        if x is None and not is_traced(tangent.A) and np.isnan(np.asarray(tangent.A)).any():
             raise ValueError(
                 f"No equilibrium was found at u={np.asarray(u)}: the model may drift there, or "
                 "that input lies beyond its data. Pass a state as x, such as a row of states(data)."

@@ -100,7 +100,7 @@ class Sketch:
 
     def states_above_chance(self) -> int:
         """The order that `fit_subspace` would choose, if there is no ridge."""
-        price = run(state_price, self._size[0], layout=self._size[1])
+        price = float(run(state_price, self._size[0], layout=self._size[1]))
         return int(np.sum(self._correlations**2 > -np.expm1(-price) + np.isinf(price)))
 
     def model(self, order: int, stable: bool) -> StateSpace:

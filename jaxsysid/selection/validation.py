@@ -35,7 +35,7 @@ class Validation:
             self.leads = tuple(
                 np.unique(np.linspace(1, steps, _LEADS).round().astype(int)).tolist()
             )
-            longest = min(len(folds[0].held_out), np.max(source.ends - source.starts))
+            longest = min(len(folds[0].held_out), int(np.max(source.ends - source.starts)))
             settling = int(np.clip((longest - steps) // 4, 1, _SETTLING))
             history = settling + steps
         self._parts = []
@@ -119,7 +119,10 @@ def _counted(trials: Trial, block: np.ndarray, earliest: np.ndarray) -> np.ndarr
     """Which errors count, by trial, time, lead and output."""
     time = np.arange(block.shape[1])
     inside = (block >= 0) & (time < trials.length[:, None])
-    measured, settled = inside[..., None] & ~np.isnan(trials.y), time[:, None] >= earliest
+    measured, settled = (
+        inside[..., None] & ~np.isnan(np.asarray(trials.y)),
+        time[:, None] >= earliest,
+    )
     return measured[:, :, None] & settled[..., None]
 
 

@@ -1,7 +1,7 @@
 """Running means and scatter matrices, which stay accurate however much is added to them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ from jaxtyping import Array, Bool, Float
 from ..core.linalg import checked_cholesky, epsilon, positive_or_one, safe_sqrt, transposed
 from ..core.routes import any_in_batch, rarely
 from .gram import Sums, Windows
-
-T = TypeVar("T")
 
 
 class Running(NamedTuple):
@@ -59,7 +57,7 @@ class Rows(NamedTuple):
     weights: Float[Array, " time"]
     most: int
 
-    def fold(self, step: Callable[[T, Array, Array], T], start: T) -> T:
+    def fold[T](self, step: Callable[[T, Array, Array], T], start: T) -> T:
         """Pass `step` the windows and their weights, in groups."""
         group = min(self.most, max(2 * self.windows.width, 512))
         size = -(-self.most // group) * group

@@ -58,7 +58,7 @@ def parse_dates(library: Library, text: np.ndarray, layouts: list[str], where: s
             f"{where} holds dates as text, but row {row} ({text[row]!r:.40}) is not a date like "
             "the others. Mend it, or convert the column to dates yourself."
         )
-    if len(fitting) == 1 or np.array_equal(*(r.values[present] for r in fitting)):
+    if len(fitting) == 1 or np.array_equal(fitting[0].values[present], fitting[1].values[present]):
         return fitting[0]
     # Day and month can be swapped in every row. The wrong reading leaps where the right one steps.
     first, second = (_unevenness(reading.values[present]) for reading in fitting)

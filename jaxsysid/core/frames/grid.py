@@ -133,7 +133,7 @@ class _Times(NamedTuple):
         i = int(np.argmax(ticks <= 0)) + 1
         earlier = np.flatnonzero(self.stamps.times[:i] == self.stamps.times[i])
         if earlier.size:
-            problem = f"has a duplicate: {self.row(i)} repeats {self.row(earlier[0])}"
+            problem = f"has a duplicate: {self.row(i)} repeats {self.row(int(earlier[0]))}"
             remedy = "Drop or average repeated rows, or pass separate runs as a list of trials."
         else:
             problem = f"is not sorted: {self.row(i)} comes after {self.row(i - 1)}"

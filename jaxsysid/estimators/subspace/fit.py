@@ -104,7 +104,7 @@ def choose_settings(
     if order is not None:
         return settings, Choice(least_order, None, aic)
     order, criterion = choose_order(record, settings)
-    if np.isinf(criterion).all():
+    if np.isinf(np.asarray(criterion)).all():
         if isinstance(data, Data):
             refuse_infinities(data)
             refuse_empty_channels(data)

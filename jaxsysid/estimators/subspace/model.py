@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,6 @@ from .realisation import Equations, assemble, centred, shift_invariance
 from .result import SubspaceFit
 from .ssarx import Transition, ssarx_states
 from .states import Halves, States
-
-T = TypeVar("T")
 
 _MOST_GROWTH = 30
 
@@ -63,7 +61,7 @@ class Observed(NamedTuple):
         return Observed(moments, channels, record, feedback, Halves.given_inputs(moments, layout))
 
 
-def by_method(
+def by_method[T](
     observed: Observed, settings: Settings, cca: Callable[[], T], ssarx: Callable[[], T]
 ) -> T:
     """The result of whichever method the settings name, or else the data asks for."""
@@ -72,7 +70,7 @@ def by_method(
     return _either("feedback", jnp.asarray(observed.feedback), ssarx, cca())
 
 
-def _either(route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: T) -> T:
+def _either[T](route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: T) -> T:
     """`rarely`, for a `rare` that is wrong for the members of a batch that do not need it."""
     pick = partial(jnp.where, needed)
     return rarely(route, needed, lambda: jax.tree.map(pick, rare(), usual), lambda: usual)
