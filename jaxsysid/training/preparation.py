@@ -38,6 +38,11 @@ class Prepared(NamedTuple):
     settles: Bool[Array, ""]  # Whether every model on the way has a stationary distribution.
     failure: Int[Array, ""]
 
+    @property
+    def ok(self) -> Bool[Array, ""]:
+        """For `run`, which would otherwise take the gaps in the loss's record for a failure."""
+        return self.failure == 0
+
 
 def prepare(
     model: StateSpace,

@@ -40,7 +40,7 @@ def refine_pcca(
     prior: float | str | None = "auto",
     free: Any = ("Psi1", "Psi2"),
     optimizer: Any = None,
-    max_steps: int = 500,
+    max_steps: int = 2000,
     bandwidth: int = 1,
 ) -> PCCARefinement:
     """Improve a `PCCA` on `data`, by gradient steps on
