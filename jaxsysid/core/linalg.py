@@ -60,10 +60,15 @@ def row_gram(x: Float[Array, "rows columns"]) -> Float[Array, "rows rows"]:
     """`x x'`. Long rows go in slabs that stay in the cache."""
     slab = max(chunk_values(2**19) // len(x), 1024)
     slabs, rest = divmod(x.shape[1], slab)
+    half = len(x) // 2
 
     def add(total: Array, first: Array) -> tuple[Array, None]:
-        part = lax.dynamic_slice_in_dim(x, first, slab, axis=1)
-        return total + part @ part.T, None
+        top, bottom = (
+            lax.dynamic_slice(x, (jnp.full_like(first, row), first), (rows, slab))
+            for row, rows in ((0, half), (half, len(x) - half))
+        )
+        corner = top @ bottom.T  # Symmetry saves a quarter of the work.
+        return total + jnp.block([[top @ top.T, corner], [corner.T, bottom @ bottom.T]]), None
 
     if slabs < 2:
         return x @ x.T
