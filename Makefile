@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test contract lint notebooks bench bench-device
+.PHONY: demo test test-slow contract lint notebooks bench bench-device
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
 
 test: .venv/ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/ready
+	$(PYTEST) -m slow
 
 contract: .venv/ready
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal tests/contract
+	$(PYTEST) tests/contract -k "$(ONLY)"
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -19,7 +23,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 notebooks: .venv/ready
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 120 notebooks/*.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 300 notebooks/*.ipynb
 
 # The two variables would tie the peers' BLAS to an older processor.
 bench: .venv-peers/ready

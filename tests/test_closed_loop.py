@@ -7,6 +7,8 @@ from scipy import signal
 
 import jaxsysid as sid
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = 20_000
 
 

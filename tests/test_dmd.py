@@ -25,6 +25,7 @@ def test_equals_the_dense_formula_in_float64_with_64_bit_mode_off(seed, ridge):
     assert_allclose(fit.model.A, fit.A, atol=1e-14)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs", [5, 120], ids=["tall", "wide"])
 @pytest.mark.parametrize(
     "settings",
@@ -109,6 +110,7 @@ def test_the_gain_of_the_model_is_the_operator(rng):
     assert_allclose(fit.model.K, fit.A, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs, settings", [(4, {}), (400, {"rank": 4})], ids=["tall", "wide"])
 def test_forecast_bands_match_the_errors(outputs, settings):
     y = sid.datasets.sample(sid.datasets.random_system(4, outputs, noise=0.3), 1300).y
@@ -118,6 +120,7 @@ def test_forecast_bands_match_the_errors(outputs, settings):
     assert 0.92 < np.mean(np.abs(errors) < 1.96) < 0.98
 
 
+@pytest.mark.slow
 def test_gaps_in_nearly_every_sample_still_give_the_operator(rng):
     y = sid.datasets.sample(sid.datasets.random_system(6, 20), 2000).y
     gappy = reference.with_gaps(rng, y, 0.2)

@@ -18,6 +18,7 @@ def forecast_error(A, y, steps):
     return np.sqrt(squares / reference_squares)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "outputs, settings",
     [(4, {}), (6, {"rank": 4, "center": True}), (3, {"delays": 3}), (150, {"delays": 2})],
@@ -56,6 +57,7 @@ def test_each_ridge_gets_the_error_radius_and_norm_of_a_dense_loop(rng, outputs,
     assert_allclose(sweep.A[:outputs], A, atol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["few poles", "poles on the circle", "inputs and a rank"])
 def test_the_radius_of_a_large_operator_is_that_of_its_eigenvalues(rng, kind):
     data = sid.datasets.sample(sid.datasets.random_system(6, 150, 2), 400)
@@ -68,6 +70,7 @@ def test_the_radius_of_a_large_operator_is_that_of_its_eigenvalues(rng, kind):
     assert_allclose(sweep.norm, np.linalg.norm(As, axis=(1, 2)), rtol=1e-7)
 
 
+@pytest.mark.slow
 def test_the_radius_of_a_large_operator_has_the_slope_of_its_eigenvalues():
     y = sid.datasets.sample(sid.datasets.random_system(6, 150), 400).y
 
@@ -89,6 +92,7 @@ def test_with_100_channels_and_few_samples_no_ridge_diverges_and_the_chosen_one_
     assert np.abs(np.linalg.eigvals(sweep.A)).max() <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, key, train, test, steps, hindsight",
     [
@@ -106,6 +110,7 @@ def test_default_sweep_is_near_the_best_ridge_in_hindsight(
     assert error < 1.1 * hindsight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("radius", [1.01, 1.02])
 def test_a_growing_record_is_refused_rather_than_bent(rng, radius):
     A = reference.rotation(radius, 0.3)
@@ -115,6 +120,7 @@ def test_a_growing_record_is_refused_rather_than_bent(rng, radius):
     assert reference.pole_error(sid.sweep_dmd(y, max_radius=np.inf).A, A) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_transient_of_a_cylinder_wake_grows(record):
     with pytest.raises(ValueError, match="max_radius=inf"):
         sid.sweep_dmd(record("cylinder_pod")["y"][:700])

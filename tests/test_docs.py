@@ -11,7 +11,8 @@ import pytest
 import jaxsysid as sid
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = [pytest.param(page, marks=pytest.mark.slow) for page in sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *MANUAL]
 LAYERS = ["core", "windows", "inference", "estimators", "training", "mixture", "selection"]
 
 

@@ -66,6 +66,7 @@ def test_the_diagram_holds_every_pole_and_marks_those_of_the_modes():
     assert_allclose(diagram.frequency[diagram.stable], own, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_95_times_in_100():
     covered = []
     for seed in range(200):

@@ -27,6 +27,8 @@ def test_awkward_records_get_a_right_answer(name, seeds):
 
 REFUSALS = """
 import resource, numpy as np, pytest, jaxsysid as sid
+
+pytestmark = pytest.mark.slow
 model = sid.datasets.random_system(200, 1)
 wide, long = np.ones((50, 5000)), np.ones((30_000, 1))
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

@@ -15,6 +15,8 @@ from jaxsysid.selection.validation import Validation
 
 from . import reference
 
+pytestmark = pytest.mark.slow
+
 PLANT = sid.datasets.random_system(order=3, outputs=2, inputs=1)
 
 

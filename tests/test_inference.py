@@ -34,6 +34,7 @@ def test_simulated_noise_has_the_autocovariance_of_the_model(rng, diagonal):
     assert_allclose(measured, expected, atol=0.015 * expected.max())
 
 
+@pytest.mark.slow
 @given(
     seed=st.integers(0, 1000),
     gaps=st.sampled_from([0, 0.3]),
@@ -52,6 +53,7 @@ def test_forecast_equals_the_dense_joint_gaussian(seed, gaps, samples, diagonal)
     assert_allclose(ahead.std, np.sqrt(np.diag(cov)[joint.y[samples:]]), atol=1e-8)
 
 
+@pytest.mark.slow
 def test_trials_are_forecast_one_by_one(rng):
     model = general_model(rng, inputs=0)
     trials = [noisy_record(model, rng, length)[0] for length in (3, 400, 5, 4, 2)]
@@ -69,6 +71,7 @@ def test_a_model_without_noise_continues_its_own_free_response(radius):
     assert ahead.std.max() < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.2])
 @pytest.mark.parametrize("steps", [1, 3])
 def test_score_of_predictions_equals_the_dense_joint_gaussian(rng, steps, gaps):
@@ -82,6 +85,7 @@ def test_score_of_predictions_equals_the_dense_joint_gaussian(rng, steps, gaps):
     assert_allclose(sid.score(model, sid.Data(y, u), steps=steps), 100 * (1 - miss / spread), 1e-8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.2])
 def test_score_of_a_simulation_starts_from_the_least_squares_state(rng, gaps):
     model = general_model(rng, radius=0.99)

@@ -37,6 +37,7 @@ def test_filter_smoother_and_likelihood_equal_the_dense_joint_gaussian(seed, gap
     assert_matches_dense(model, y, u, [0, 1, 17, 48, samples - 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spread", [0, 30])
 def test_a_given_start_is_exact_even_for_a_growing_model_with_many_outputs(rng, spread):
     model = general_model(rng, order=2, outputs=5, radius=1.02, diagonal=True)
@@ -45,6 +46,7 @@ def test_a_given_start_is_exact_even_for_a_growing_model_with_many_outputs(rng, 
     assert_matches_dense(model, y, u, [0, 30, 60], x0=np.array([3.0, -1]), P0=spread * np.eye(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.2])
 def test_trials_are_independent(rng, gaps):
     model = general_model(rng)
@@ -60,6 +62,7 @@ def test_trials_are_independent(rng, gaps):
     assert_allclose(sid.log_likelihood(model, sid.Data(ys, us)), expected, 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0, 1e7])
 @pytest.mark.parametrize("gaps", [0, 0.2])
 def test_a_random_walk_has_the_likelihood_of_its_increments(rng, level, gaps):
@@ -71,6 +74,7 @@ def test_a_random_walk_has_the_likelihood_of_its_increments(rng, level, gaps):
     assert_allclose(sid.log_likelihood(walk, y + level), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.2])
 def test_a_slow_model_without_sensor_noise_starts_stationary(rng, gaps):
     full = general_model(rng, inputs=0, radius=0.999)
@@ -80,6 +84,7 @@ def test_a_slow_model_without_sensor_noise_starts_stationary(rng, gaps):
     assert_allclose(sid.log_likelihood(model, y), expected, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_fitted_model_with_inputs_is_calibrated_from_the_first_sample():
     plant = random_system(3, 2, 1, noise=0.1)
     model = sid.fit_subspace(sample(plant, 4000), order=3, horizon=10).model
@@ -92,6 +97,7 @@ def test_a_fitted_model_with_inputs_is_calibrated_from_the_first_sample():
     assert np.all(np.abs(inside.mean(0) - 0.95) < 0.03)
 
 
+@pytest.mark.slow
 def test_float32_filters_a_stiff_model_from_a_diffuse_start(rng):
     trend = sid.StateSpace(A=[[1, 1], [0, 1]], C=[[1, 0]], Q=np.diag([1e-4, 1e-8]), R=[1e-2])
     y = with_gaps(rng, sample(trend, 300).y, 0.2)
@@ -122,6 +128,7 @@ def test_backward_model_is_the_transposed_one(rng):
     assert_allclose(backward.C, (model.A @ P @ model.C.T + model.S).T, atol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_smoother_fills_hidden_hours_of_the_air_quality_record(record, rng):
     """The record is by De Vito et al."""
     y = record("air_quality_uci")["y"]
@@ -153,6 +160,7 @@ def test_bad_arguments_name_their_cause(rng, call, message):
         call(general_model(rng), sid.Data(np.zeros((9, 2)), np.zeros(9)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outputs, noise", [(2, 1), (5, 1e-12)])
 def test_a_long_record_has_the_likelihood_and_forecast_of_a_plain_filter(rng, outputs, noise):
     full = general_model(rng, outputs=outputs)

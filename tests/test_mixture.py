@@ -19,6 +19,8 @@ from jaxsysid.mixture.blend import Blend
 from jaxsysid.mixture.lanes import lay_out
 from jaxsysid.mixture.objective import BlendLoss
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = 2048
 SHAPE = dict(components=6, order=2, horizon=5)
 KEY = jax.random.key(0)

@@ -14,6 +14,8 @@ from jaxsysid.windows import sources
 
 from . import reference
 
+pytestmark = pytest.mark.slow
+
 PLANT = random_system(4, 2, noise=0.5)
 Y = sample(PLANT, 3000).y
 HORIZON = 4

@@ -13,6 +13,8 @@ from jaxsysid.datasets import random_system, sample
 
 from . import reference
 
+pytestmark = pytest.mark.slow
+
 pd = pytest.importorskip("pandas")
 
 Z = sample(random_system(2, 2), 200).y

@@ -107,6 +107,7 @@ def test_the_loadings_are_the_forward_and_the_backward_observability():
     assert_allclose(reference.autocovariance(forward), truth, atol=0.03 * np.abs(truth).max())
 
 
+@pytest.mark.slow
 def test_the_state_space_is_that_of_the_subspace_fit_and_its_bands_are_calibrated(y, model):
     subspace = sid.fit_subspace(y, order=ORDER, horizon=HORIZON)
     assert_allclose(model.F1, subspace.observability, rtol=1e-7)
@@ -117,6 +118,7 @@ def test_the_state_space_is_that_of_the_subspace_fit_and_its_bands_are_calibrate
     assert 0.92 < np.mean(np.abs(fresh[:, 16:] - ahead.mean) < 1.96 * np.array(ahead.std)) < 0.98
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("radius", [0.999, 1.01])
 def test_the_state_space_is_stable_unless_the_record_grows(radius):
     plant = random_system(ORDER, OUTPUTS, radius=radius)
@@ -175,6 +177,7 @@ def test_draws_have_the_models_moments(model):
     assert_allclose((z.T @ draws.state / len(z) - F) / scale[:, None], 0, atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_likelihood_sums_every_window_and_marginalises_gaps(rng, y, model):
     assert_allclose(model.log_likelihood(y), dense_likelihood(model, [y]), rtol=1e-10)
     trials = [reference.with_gaps(rng, y[:150], 0.03), y[200:212], y[300:305], y[400:480].copy()]
@@ -184,6 +187,7 @@ def test_the_likelihood_sums_every_window_and_marginalises_gaps(rng, y, model):
     assert_allclose(model.log_likelihood(trials), expected, rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_the_closed_form_is_where_the_gradient_vanishes(y, model):
     def gradient(model):
         with jax.enable_x64():
@@ -216,6 +220,7 @@ def test_derivatives_of_the_loadings_hold_at_tied_correlations(rng):
     assert_allclose(slope, difference, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["noise-free", "constant", "duplicated"])
 def test_degenerate_channels_are_ordinary(y, kind):
     y = y.copy()

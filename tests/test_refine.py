@@ -16,6 +16,8 @@ from jaxsysid.core.calls import replace, run
 from jaxsysid.training.coordinates import Coordinates, Units, free_radius, noise_factors
 from jaxsysid.training.curvature import Signals, gauss_newton
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = 1000
 PLANT = sid.datasets.random_system(2, 2, 1, radius=0.9, noise=0.3)
 GUESS = sid.StateSpace(A=np.diag([0.2, 0.5]), B=[1.0, -1.0], C=np.eye(2))

@@ -20,6 +20,8 @@ from .pcca_plant import (
     standardised,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def y():

@@ -57,6 +57,7 @@ def test_poles_impulse_response_and_autocovariance_converge(plant):
     assert np.all(long < 0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ridge", [0, 0.1])
 def test_a_plant_that_outlasts_the_horizon_gets_its_own_autocovariance_and_bands(ridge):
     plant = oscillators([0.05, 0.14], damping=0.005, outputs=2, noise=0.5)
@@ -67,6 +68,7 @@ def test_a_plant_that_outlasts_the_horizon_gets_its_own_autocovariance_and_bands
     assert_allclose(*(sid.forecast(m, history, 20).std for m in (model, plant)), rtol=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [0, 0.2])
 @pytest.mark.parametrize("plant", [PLANT, DRIVEN], ids=["outputs only", "with inputs"])
 def test_95_percent_bands_cover(rng, plant, gaps):
@@ -102,6 +104,7 @@ def test_units_and_offsets_change_nothing(powers, offset):
         )
 
 
+@pytest.mark.slow
 def test_constant_and_duplicated_channels_are_ordinary():
     y = sample(PLANT, 2000).y
     messy = np.c_[y, y[:, 0], np.full(2000, 0.1)]
@@ -113,6 +116,7 @@ def test_constant_and_duplicated_channels_are_ordinary():
     assert_allclose(sid.score(model, messy), [*sid.score(clean, y)[[0, 1, 0]], 100], atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [4, 7])
 def test_noise_free_data_gives_the_exact_plant_even_at_too_high_an_order(rng, order):
     u = rng.standard_normal((2000, 2)) + 3
@@ -135,6 +139,7 @@ def test_spare_states_cost_no_more_than_the_noise(rng, noise):
     assert ahead.std.max() < 10 * noise + 1e-10
 
 
+@pytest.mark.slow
 def test_each_trial_and_each_gap_in_the_inputs_starts_afresh(rng):
     us = [rng.standard_normal((length, 2)) for length in (900, 15, 1100)]
     ys = [sid.simulate(DRIVEN, u, x0=50 * rng.standard_normal(4)) for u in us]
@@ -159,6 +164,7 @@ def test_correlations_stay_accurate_where_the_gram_matrix_has_no_digits(rng):
     assert_allclose(fit(y).correlations, reference.correlations(past, future), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 0.01])
 @pytest.mark.parametrize("radius", [1.0, 1.01])
 def test_growing_and_undamped_records_keep_their_poles(rng, radius, noise):
@@ -172,6 +178,7 @@ def test_growing_and_undamped_records_keep_their_poles(rng, radius, noise):
     assert sid.spectral_radius(fit(measured, stable=True).model) <= 1 + 1e-7
 
 
+@pytest.mark.slow
 def test_a_growing_plant_with_inputs_is_kept():
     plant = random_system(4, 2, 2, radius=1.01, noise=0.01)
     data = sample(plant, 700)
@@ -193,6 +200,7 @@ def test_a_ramp_is_continued():
     assert_allclose(sid.forecast(fit(y[:500]).model, y[:500], 20).mean, y[500:], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_stable_plants_get_stable_models_from_short_records():
     records = [sample(random_system(4, 2, radius=0.995, seed=s), 120, seed=s) for s in range(40)]
     raw = [sid.spectral_radius(fit(data, order=8, stable=False).model) for data in records]
@@ -217,6 +225,7 @@ def daisy(record, name):
     return sid.Data(arrays["y"], arrays["u"]).split(2 / 3)
 
 
+@pytest.mark.slow
 def test_real_records_match_the_best_subspace_peer(record):
     margins = []
     for name, (order, horizon, peer) in BEST_PEER.items():

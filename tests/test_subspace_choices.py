@@ -8,6 +8,8 @@ from jaxsysid.datasets import random_system, sample
 
 from . import reference
 
+pytestmark = pytest.mark.slow
+
 PLANT = random_system(4, 2, noise=0.5)
 
 

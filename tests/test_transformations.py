@@ -43,6 +43,7 @@ def test_a_vmap_over_records_and_ridges_marks_only_its_bad_members(rng):
     assert_allclose(fits.A[0, 0], reference.dmd([records[0]], ridge=0.1)[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_large_batch_gives_each_member_its_own_fit_and_gradient(rng):
     records = rng.standard_normal((131, 500, 8))
     records[70] = np.nan
@@ -59,6 +60,7 @@ def test_a_large_batch_gives_each_member_its_own_fit_and_gradient(rng):
     assert_allclose(slope, np.sum(dense(51)[:70] ** 2 - dense(49)[:70] ** 2) / 2, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_ridge_is_tuned_by_the_gradient_of_its_validation_error():
     y = sid.datasets.sample(sid.datasets.random_system(4, 20, noise=1), 240).y
     train, valid = y[:40], y[40:]
