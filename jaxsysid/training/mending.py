@@ -34,6 +34,8 @@ class Spread(NamedTuple):
             kept = [jnp.where(mask, x, 0) for x, mask in zip(stacks, masks, strict=True)]
             return total(kept) / jnp.maximum(total(masks), 1)
 
+        # A gap that is masked only after it is squared would spoil the derivative.
+        stacks = [jnp.where(mask, x, 0) for x, mask in zip(stacks, masks, strict=True)]
         rough = average(stacks)
         mean = rough + average([x - rough for x in stacks])
         std = safe_sqrt(average([(x - mean) ** 2 for x in stacks]))
