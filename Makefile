@@ -23,7 +23,7 @@ lint: .venv/ready
 	$(BIN)/mypy
 
 notebooks: .venv/ready
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 300 notebooks/*.ipynb
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter execute --timeout 120 notebooks/*.ipynb
 
 # The two variables would tie the peers' BLAS to an older processor.
 bench: .venv-peers/ready

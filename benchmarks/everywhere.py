@@ -158,7 +158,7 @@ def row(name, size, ours, peer_name, peer, y, with_jit):
         on_device = jax.device_put(y)
         calls += [partial(ours, on_device), partial(ours, pd.DataFrame(y))]
         calls += [partial(jax.jit(ours), on_device)] * with_jit
-    times = [once(call) and warm(call, 0.3) for call in calls]
+    times = [warm(call, 0.3) for call in calls]
     theirs = best_of_threads(peer, 0.3)
     cells = [*map(milliseconds, times), *[""] * (4 - len(times)), milliseconds(first), peer_name]
     cells = [f"`{name}`", size, *cells, milliseconds(theirs), f"{theirs / times[0]:.2g}x"]

@@ -42,6 +42,7 @@ def once(call: Callable[[], Any]) -> tuple[float, Any]:
 
 def warm(call: Callable[[], Any], budget: float = 1.0) -> float:
     """The median time, over about `budget` seconds and at least three calls."""
+    once(call)  # It may compile.
     time.sleep(0.2)  # Lets the previous library's threads stop spinning.
     times = [once(call)[0]]
     while times[0] < 3 * budget and (len(times) < 3 or sum(times) < budget):
@@ -74,7 +75,6 @@ def compare(makers: list[Callable[[], Job]]) -> None:
         on_device = jax.device_put(job.arrays)
         first, result = once(lambda job=job, arrays=on_device: job.ours(*arrays))
         ours = warm(lambda job=job, arrays=on_device: job.ours(*arrays))
-        job.ours(*job.arrays)  # NumPy arrays may compile a program of their own.
         from_numpy = warm(lambda job=job: job.ours(*job.arrays))
         row = " | ".join([job.name, *map(milliseconds, (ours, from_numpy, first))])
         for peer in job.peers:

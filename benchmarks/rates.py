@@ -4,16 +4,14 @@ from functools import partial
 
 import jax
 import numpy as np
-from harness import once, warm
+from harness import warm
 
 import jaxsysid as sid
 from jaxsysid.datasets import random_system, sample
 
 
 def seconds(function, x):
-    call = partial(function, jax.device_put(x))
-    once(call)
-    return warm(call, 2)
+    return warm(partial(function, jax.device_put(x)), 2)
 
 
 def kernels():

@@ -47,12 +47,10 @@ def streamed():
     sid.moments(iter([y, y]), horizon=30)
     seconds, last = once(lambda: sid.moments((y for _ in range(100)), horizon=30))
     small = warm(lambda: last.update(y[:100_000]))
-
-    def refit(moments):
-        return sid.fit_subspace(moments.update(y[:1000]), order=16)
-
-    refit(first)
-    refits = [milliseconds(warm(lambda m=m: refit(m))) for m in (first, last)]
+    refits = [
+        milliseconds(warm(lambda m=m: sid.fit_subspace(m.update(y[:1000]), order=16)))
+        for m in (first, last)
+    ]
     return (
         f"1e8 x 8 in chunks of 1e6: {seconds:.1f} s, {100 * whole / seconds:.0%} of the rate in "
         f"memory ({whole / 10 / small:.0%} in chunks of 1e5); update and refit at 1e4 and at 1e8 "
