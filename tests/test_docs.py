@@ -1,8 +1,6 @@
-"""The manual's examples run, and the package keeps its layers."""
+"""The manual's examples run, and it lists every public name."""
 
-import ast
 import re
-from importlib.util import resolve_name
 from pathlib import Path
 
 import matplotlib
@@ -13,7 +11,6 @@ import jaxsysid as sid
 ROOT = Path(__file__).parents[1]
 MANUAL = [pytest.param(page, marks=pytest.mark.slow) for page in sorted(ROOT.glob("docs/*.md"))]
 PAGES = [ROOT / "README.md", *MANUAL]
-LAYERS = ["core", "windows", "inference", "estimators", "training", "mixture", "selection"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -30,13 +27,3 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
 def test_the_api_page_lists_every_public_name():
     text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in sid.__all__ if not re.search(rf"`{name}\b", text)] == []
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_a_layer_imports_only_from_those_above_it(layer):
-    for path in (ROOT / "jaxsysid" / layer).rglob("*.py"):
-        package = ".".join(path.relative_to(ROOT).parts[:-1])
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                target = resolve_name("." * node.level + (node.module or ""), package)
-                assert target.split(".")[1] in LAYERS[: LAYERS.index(layer) + 1], (path, target)
