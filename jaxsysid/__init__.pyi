@@ -4,7 +4,7 @@ from .core.model import StateSpace
 from .core.result import Status
 from .estimators.cca import CCA, cca
 from .estimators.dmd.fit import fit_dmd
-from .estimators.dmd.operator import DMDFit
+from .estimators.dmd.result import DMDFit
 from .estimators.dmd.sweep import DMDSweep, sweep_dmd
 from .estimators.pcca.fit import PCCAFit, fit_pcca
 from .estimators.pcca.model import PCCA
@@ -12,6 +12,7 @@ from .estimators.subspace.fit import SubspaceFit, fit_subspace
 from .estimators.subspace.sweep import SubspaceSweep, sweep_subspace
 from .inference.backward import backward_model
 from .inference.forecast import Forecast, forecast
+from .inference.framing import to_frame
 from .inference.kalman import States, kalman_filter, kalman_smoother
 from .inference.likelihood import log_likelihood
 from .inference.modes import Modes, modes, spectral_radius
@@ -24,7 +25,6 @@ from .inference.responses import (
 )
 from .inference.score import score
 from .inference.simulate import simulate
-from .inference.trials import to_frame
 from .interop import (
     ContinuousStateSpace,
     from_control,

@@ -9,9 +9,11 @@ from jaxtyping import Float
 from scipy.linalg import block_diag, solve_discrete_lyapunov
 
 from .core import checks
+from .core.calls import replace
 from .core.data import Data
-from .core.model import StateSpace
-from .inference.simulate import simulate
+from .core.doubling import radius_tolerance
+from .core.model import StateSpace, as_model
+from .inference.simulate import coming_inputs, simulate
 
 
 def random_system(
@@ -95,16 +97,17 @@ def sample(model: StateSpace, samples: int, *, u: Any = None, seed: int = 0) -> 
         >>> data.y.shape, data.u.shape
         ((500, 3), (500, 1))
     """
-    samples = checks.count("samples", samples)
+    model, samples = as_model(model), checks.count("samples", samples)
     rng = np.random.default_rng(seed)
     if u is None and model.n_inputs:
         u = rng.standard_normal((samples, model.n_inputs)) + model.u_offset
+    u = coming_inputs(model, u, samples)
     cov = np.eye(model.order)
-    if np.abs(np.linalg.eigvals(model.A)).max() < 1 - 1e-9:
+    if np.abs(np.linalg.eigvals(model.A)).max() < 1 - radius_tolerance(model.A):
         cov = solve_discrete_lyapunov(model.A, model.Q + model.B @ model.B.T)
     x0 = rng.multivariate_normal(np.zeros(model.order), cov, check_valid="ignore")
     y = simulate(model, u, steps=samples, x0=x0, key=jax.random.key(seed))
-    return Data(y, None if u is None else u[:samples], dt=model.dt)
+    return replace(Data(y, u if model.n_inputs else None), labels=model.labels)
 
 
 def _rotation(pole: complex) -> Float[np.ndarray, "2 2"]:

@@ -8,13 +8,12 @@ from numpy.testing import assert_allclose
 from jaxsysid import Status
 from jaxsysid.core import progress
 from jaxsysid.training.loop import minimise
-from jaxsysid.training.objective import LeastSquares, Objective
-from jaxsysid.training.optimisers import Optax
+from jaxsysid.training.objective import Curved, Objective
 
 START = np.array([-1.2, 1.0])
 
 
-class Valley(LeastSquares):
+class Valley(Curved):
     """Rosenbrock's function, which is least at (a, a^2)."""
 
     a: np.ndarray
@@ -22,6 +21,13 @@ class Valley(LeastSquares):
     def residuals(self, x):
         Valley.traces[0] += 1
         return jnp.stack([self.a[0] - x[0], 10 * (x[1] - x[0] ** 2)])
+
+    def loss(self, x):
+        return jnp.sum(self.residuals(x) ** 2) / 2
+
+    def quadratic(self, x):
+        jacobian = jax.jacfwd(self.residuals)(x)
+        return self.loss(x), self.residuals(x) @ jacobian, jacobian.T @ jacobian
 
 
 Valley.traces = [0]
@@ -44,11 +50,6 @@ class Bowl(Objective):
 class Cliff(Bowl):
     def loss(self, x):
         return super().loss(x) + 0 * jnp.sqrt(1 - x[0])
-
-
-class Validated(Bowl):
-    def validation(self, x):
-        return jnp.sum((x - self.centre / 2) ** 2)
 
 
 @pytest.mark.parametrize(
@@ -82,12 +83,6 @@ def test_nan_or_running_away_gives_the_best_iterate_and_says_so(kind, rate):
     assert found.code == Status.DIVERGED
     assert_allclose(objective.loss(found.parameters), found.losses[-1], rtol=1e-6)
     assert found.losses[-1] <= found.losses[0]
-
-
-def test_validation_picks_the_iterate_and_stops_the_loop():
-    found = minimise(Validated(np.ones(2)), np.zeros(2), optimizer=optax.sgd(0.01), max_steps=999)
-    assert_allclose(found.parameters, 0.5, atol=0.01)
-    assert found.steps < 80 + Optax.patience
 
 
 def test_a_batch_member_with_nan_leaves_its_neighbours_alone():

@@ -11,6 +11,7 @@ import numpy as np
 from .calls import is_traced
 from .frames.libraries import library_of
 from .frames.reading import read_frame
+from .labels import as_names
 
 MAX_SIDE = 16_384  # Of a square matrix that a fit factorises: 2 GiB in float64.
 MAX_ELEMENTS = 2**30  # Of one array in a result: 8 GiB in float64.
@@ -21,8 +22,9 @@ def real_array(name: str, value: Any) -> Any:
     if type(value) is np.ndarray and value.dtype == np.float64:
         return value
     if library := library_of(value):
-        values = read_frame(library, value, name, time=False).values
-        return values[:, 0] if library(value).is_series else values
+        frame = library(value)
+        values = read_frame(library, value, name, as_names(name, frame.names), time=False).values
+        return values[:, 0] if frame.is_series else values
     if isinstance(value, list | tuple) and isinstance(_first_entry(value), jax.Array):
         value = jnp.asarray(value)
     if isinstance(value, np.ma.MaskedArray):
@@ -87,6 +89,28 @@ def count(name: str, value: Any, minimum: int = 1) -> int:
     if not whole or value < minimum:
         raise ValueError(f"{name}={value!r} must be a whole number of at least {minimum}.")
     return int(value)
+
+
+def fraction(name: str, value: Any, example: str, *, or_one: bool = False) -> float:
+    """Check a constant between 0 and 1."""
+    number = (
+        not is_traced(value)
+        and np.ndim(value) == 0
+        and isinstance(np.asarray(value).item(), numbers.Real)
+    )
+    if not number or not (0 < value < 1 or (or_one and value == 1)):
+        raise ValueError(f"{name}={value!r} must be a number between 0 and 1, such as {example}.")
+    return float(value)
+
+
+def square_matrix(name: str, value: Any) -> Any:
+    """Check one finite square matrix."""
+    value = finite_array(name, value)
+    if value.ndim != 2 or not 0 < value.shape[0] == value.shape[1]:
+        raise ValueError(
+            f"{name} has shape {value.shape}. Pass one fit, one model or one square matrix."
+        )
+    return value
 
 
 def penalty(name: str, value: Any, ndim: int = 0) -> Any:

@@ -1,7 +1,6 @@
 """`Data`: measured outputs and inputs, in one trial or several."""
 
 import dataclasses
-import numbers
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +8,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from . import printing
+from . import checks, printing
 from .calls import is_traced, replace
 from .frames.reading import Signal
 from .frames.timeline import Timeline, Timelines
@@ -100,10 +99,9 @@ class Data(printing.Printable, Labelled):
 
     def split(self, fraction: float) -> tuple["Data", "Data"]:
         """Cut every trial in time, with `fraction` of its samples in the first part."""
-        if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
-            raise ValueError(f"fraction={fraction!r} must lie between 0 and 1, such as 2 / 3.")
+        fraction = checks.fraction("fraction", fraction, "2 / 3")
         # The nudge keeps 0.29 * 100 from rounding down to 28.
-        cuts = [int(float(fraction) * length + 1e-9) for length in self.lengths]
+        cuts = [int(fraction * length + 1e-9) for length in self.lengths]
         if any(not 0 < cut < length for cut, length in zip(cuts, self.lengths, strict=True)):
             raise ValueError(
                 f"fraction={fraction:g} leaves one part of a trial of {min(self.lengths)} samples "

@@ -107,6 +107,11 @@ def decays(A: Square, limit: float = 1.0) -> Bool[Array, ""]:
     return jnp.sum(power**2) < 0.25
 
 
+def has_growing_pole(A: Square) -> Bool[Array, ""]:
+    """Whether a finite `A` has a pole outside the unit circle, by more than rounding."""
+    return ~decays(A, 1 + radius_tolerance(A)) & jnp.isfinite(A).all()
+
+
 def _double_until_spent(step: Callable[..., tuple], start: tuple) -> tuple:
     """Repeat `step` until the first entry, a matrix power, has died out."""
 

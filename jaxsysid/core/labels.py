@@ -29,6 +29,11 @@ class Labels:
     index_step: float | None = None  # Of a time index. It is `dt`, unless the user chose that.
 
     @property
+    def is_timed(self) -> bool:
+        """The default `dt` of 1 says nothing, unless a time index gave it."""
+        return bool(self.dt != 1 or self.index_step)
+
+    @property
     def frequency_unit(self) -> str:
         """The unit of a frequency, in words."""
         span = self.time_unit or ("sample" if self.dt == 1 else "unit of time")
@@ -146,10 +151,22 @@ def same_step(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=0.02)
 
 
+def combined(first: Labels, second: Labels) -> Labels:
+    """All that either knows, and the first where they differ."""
+    timing = first if first.is_timed else second
+    return Labels(
+        timing.dt,
+        first.outputs or second.outputs,
+        first.inputs or second.inputs,
+        timing.time_unit
+        or (first.time_unit or second.time_unit if first.dt == second.dt else None),
+        timing.index_step or second.index_step,
+    )
+
+
 def refuse_other_sampling(labels: Labels, like: Labels, argument: str) -> None:
     """Raise if data is known to be sampled at another rate than the model or record `like`."""
-    # The default of 1 says nothing, unless a time index gave it.
-    known = all(x.dt != 1 or x.index_step for x in (labels, like))
+    known = labels.is_timed and like.is_timed
     steps = labels.index_step, like.index_step
     if not known or same_step(labels.dt, like.dt) or (all(steps) and same_step(*steps)):  # type: ignore[arg-type]
         return

@@ -98,6 +98,11 @@ def whiten(lower: Float[Array, "n n"], x: Float[Array, "n m"]) -> Float[Array, "
     return lax.linalg.triangular_solve(lower, x, left_side=True, lower=True)
 
 
+def inverse_factor(lower: Float[Array, "*batch n n"]) -> Float[Array, "*batch n n"]:
+    """`lower^-1` as a matrix, where a product will be faster than a solve."""
+    return whiten(lower, jnp.broadcast_to(identity(lower), lower.shape))
+
+
 def unwhiten_map(x: Float[Array, "m n"], lower: Float[Array, "n n"]) -> Float[Array, "m n"]:
     """`x lower^-1`: a map on whitened coordinates, rewritten to act on the original ones."""
     return lax.linalg.triangular_solve(lower, x, left_side=False, lower=True)
@@ -114,6 +119,16 @@ def least_squares(
 def resolution(x: Array) -> float:
     """The amplitude, relative to unit columns, below which `precise_factor` sees only rounding."""
     return 1e-12 if x.dtype == jnp.float64 else 1e-6
+
+
+def orthonormalise(
+    rows: Float[Array, "k width"], ridge: Array | float = 0.0
+) -> tuple[Float[Array, "k k"], Float[Array, "k width"]]:
+    """The lower factor of `rows rows' + ridge I` at any condition, and `rows` whitened by it."""
+    floor = jnp.sqrt(ridge + resolution(rows) ** 2) * identity(rows.T)
+    q, r = jnp.linalg.qr(jnp.concatenate([rows.T, floor.astype(rows.dtype)]))
+    signs = jnp.where(jnp.diag(r) < 0, -1, 1)
+    return r.T * signs, (q[: rows.shape[1]] * signs).T
 
 
 def checked_cholesky(
@@ -181,7 +196,7 @@ def precise_factor(
     floor = ridge + resolution(gram) ** 2
 
     def remainder(rough: Array) -> Array:
-        inverse = whiten(rough, identity(gram))
+        inverse = inverse_factor(rough)
         return gram_of(inverse) + (inverse * floor) @ inverse.T
 
     # Where a few samples dwarf the rest, as in a decay, `gram` has far more rounding than usual.

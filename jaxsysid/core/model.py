@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from . import checks, printing
 from .calls import is_traced, replace, run
+from .doubling import radius_tolerance
 from .labels import Labelled, Labels, relabelled
 from .noise import predictor_gain
 
@@ -137,7 +138,7 @@ class StateSpace(Model):
         if self.order > 300:  # Its eigenvalues would keep the prompt waiting.
             return facts
         radius = np.abs(np.linalg.eigvals(np.asarray(self.A, float))).max(initial=0)
-        margin = 1e-9 if self.A.dtype == np.float64 else 1e-6
+        margin = radius_tolerance(self.A)
         verdict = (
             "stable" if radius < 1 - margin else "grows" if radius > 1 + margin else "marginal"
         )
@@ -178,6 +179,12 @@ def as_model(model: Any) -> StateSpace:
             "one of its components or its linearisation."
         )
     return model.to_state_space()
+
+
+def state_matrix(source: Any) -> Float[Array, "n n"]:
+    """The `A` of a fit or of a model, or a square matrix as it is."""
+    source = getattr(source, "model", source)
+    return checks.square_matrix("A", as_model(source).A if isinstance(source, Labelled) else source)
 
 
 def _complete(arrays: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,16 @@ from jaxtyping import Array, Bool, Float
 
 from .calls import replace
 from .doubling import finite_gramian, radius, riccati
-from .linalg import cholesky, epsilon, identity, positive_or_one, symmetric, unwhiten_map, whiten
+from .linalg import (
+    cholesky,
+    epsilon,
+    identity,
+    inverse_factor,
+    positive_or_one,
+    symmetric,
+    unwhiten_map,
+    whiten,
+)
 
 if TYPE_CHECKING:
     from .model import StateSpace
@@ -17,6 +26,11 @@ if TYPE_CHECKING:
 def variances(R: Float[Array, "p p"] | Float[Array, " p"]) -> Float[Array, " p"]:
     """The diagonal of an output covariance, which may be stored as just that."""
     return R if R.ndim == 1 else jnp.diag(R)
+
+
+def full(matrix: Float[Array, "p p"] | Float[Array, " p"]) -> Float[Array, "p p"]:
+    """A matrix that may be stored as its diagonal."""
+    return jnp.diag(matrix) if matrix.ndim == 1 else matrix
 
 
 class Sensor(NamedTuple):
@@ -41,7 +55,7 @@ class Sensor(NamedTuple):
         """`whiten` for many complete samples: a product is faster than a triangular solve."""
         if self.factor.ndim == 1:
             return y / self.factor
-        return y @ whiten(self.factor, identity(self.factor)).T
+        return y @ inverse_factor(self.factor).T
 
     @property
     def log_determinant(self) -> Float[Array, ""]:

@@ -104,5 +104,5 @@ def deliver[R: Result](result: R, data: Labelled, explain: Callable[[Status], st
         if isinstance(data, Data):
             refuse_infinities(data)
             refuse_empty_channels(data)
-        raise ValueError(explain(status) or _MESSAGES.get(status, _MESSAGES[Status.NOT_FINITE]))
+        raise ValueError(explain(status) or _MESSAGES.get(status, f"The fit failed: {status!s}."))
     return replace(result, model=replace(result.model, labels=data.labels))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, PyTree
 
 
 class _Plan(NamedTuple):
@@ -87,3 +87,30 @@ def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @any_in_batch.def_vmap
 def _reduce_over_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return any_in_batch(jnp.any(flag)), False
+
+
+def select(condition: Bool[Array, ""], chosen: PyTree, other: PyTree) -> PyTree:
+    """`where`, on every leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+def scan_until[S](
+    step: Callable[[S], S],
+    done: Callable[[S], Bool[Array, ""]],
+    start: S,
+    most: int,
+    report: Callable[[S], PyTree] = lambda _: None,
+) -> tuple[S, PyTree]:
+    """A `while` loop that has a gradient, and each step's `report`.
+
+    Of its `most` steps, those after the whole batch is `done` are skipped.
+    """
+
+    def advance(state: S) -> S:
+        return select(done(state), state, step(state))
+
+    def advance_or_skip(state: S, _: None) -> tuple[S, PyTree]:
+        state = jax.lax.cond(any_in_batch(~done(state)), advance, lambda same: same, state)
+        return state, report(state)
+
+    return jax.lax.scan(advance_or_skip, start, length=most)

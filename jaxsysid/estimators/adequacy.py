@@ -85,9 +85,7 @@ def window_failure(
     rank = jnp.sum((pivots > resolution(pivots) ** 0.6) & (moments.ridge == 0))
     return first_failure(
         {
-            Status.BAD_DATA: channels.unusable,
-            Status.NEGATIVE_RIDGE: ~(ridge >= 0),
-            Status.IMPRECISE: channels.imprecise,
+            **channels.failures(ridge),
             Status.TOO_FEW_SAMPLES: moments.count <= jnp.maximum(rank, order) + 1,
             Status.WEAK_INPUT: layout.inputs > 0 and _excites_too_little(moments.cov, layout),
         }

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float
 from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.data import Data
-from ..core.linalg import cholesky, epsilon, identity, unwhiten_map, whiten
+from ..core.frames.libraries import library_of
+from ..core.linalg import cholesky, epsilon, identity, orthonormalise, unwhiten_map, whiten
 from ..core.record import Record, pack
 from ..core.routes import rarely
 from ..core.spectra import leading_eigenpairs
@@ -29,6 +30,11 @@ class Canonical(NamedTuple):
     coupling: Float[Array, "future past"]
     correlations: Float[Array, " rank"]
     U: Float[Array, "future rank"]
+
+    @staticmethod
+    def of(past: Array, future: Array, coupling: Array, rank: int) -> "Canonical":
+        squares, U = leading_eigenpairs(coupling @ coupling.T, rank)
+        return Canonical(past, future, coupling, jnp.sqrt(jnp.clip(squares, epsilon(U), None)), U)
 
     @property
     def V(self) -> Float[Array, "past rank"]:
@@ -63,14 +69,11 @@ def canonical(
 
     def by_qr() -> tuple[Array, Array]:
         # Rows of an orthonormal matrix: no rounding can carry a correlation far past 1.
-        Q, R = jnp.linalg.qr(rows.T)
-        signs = jnp.where(jnp.diag(R) < 0, -1, 1)
-        return R.T * signs, (Q[:past] * signs).T
+        future, white = orthonormalise(rows)
+        return future, white[:, :past]
 
     future, coupling = rarely("ill-conditioned", ill_conditioned, by_qr, by_cholesky)
-    squares, U = leading_eigenpairs(coupling @ coupling.T, rank)
-    correlations = jnp.sqrt(jnp.clip(squares, epsilon(lower), None))
-    return Canonical(lower[:past, :past], future, coupling, correlations, U)
+    return Canonical.of(lower[:past, :past], future, coupling, rank)
 
 
 def all_correlations(coupling: Float[Array, "*batch future past"]) -> Float[Array, "*batch pairs"]:
@@ -111,6 +114,8 @@ def cca(a: Any, b: Any, *, rank: int, ridge: float = 0.0) -> CCA:
         >>> sid.cca(a, 2 * a[:, :1] + 5, rank=1).correlations.round(6)
         array([1.])
     """
+    # Rows are paired as they stand: a frame's index and times mean nothing here.
+    a, b = (checks.real_array(k, x) if library_of(x) else x for k, x in (("a", a), ("b", b)))
     try:
         data = Data(a, b)
     except ValueError as error:
@@ -120,7 +125,8 @@ def cca(a: Any, b: Any, *, rank: int, ridge: float = 0.0) -> CCA:
         raise ValueError(f"rank={rank} is more than the narrower table's {most} columns. Lower it.")
     columns = data.n_outputs + data.n_inputs
     checks.limit_side(columns, f"cca of {columns:,} columns", "Reduce the columns first.")
-    result = run(_cca, pack(data), checks.penalty("ridge", ridge), side=columns, rank=rank)
+    ridge = checks.penalty("ridge", ridge)
+    result = run(_cca, pack(data), ridge, side=columns, gaps_in=data, rank=rank)
     if not is_traced(result.correlations) and not result.ok:
         raise ValueError("a and b have fewer than two rows without a gap (NaN). Pass more samples.")
     return result

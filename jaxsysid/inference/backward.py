@@ -7,9 +7,9 @@ import numpy as np
 from ..core import checks
 from ..core.calls import is_traced, replace, run
 from ..core.doubling import decays, lyapunov, radius_tolerance
-from ..core.linalg import epsilon, identity, psd_factor, whiten
+from ..core.linalg import epsilon, identity, inverse_factor, psd_factor
 from ..core.model import StateSpace, as_model, unlabelled
-from ..core.noise import regular
+from ..core.noise import full, regular
 from .modes import spectral_radius
 
 
@@ -46,7 +46,7 @@ def backward_model(model: StateSpace) -> StateSpace:
 def _backward(original: StateSpace) -> StateSpace:
     stable = decays(original.A, 1 - radius_tolerance(original.A))
     model, unit = regular(replace(original, A=jnp.where(stable, original.A, 0)))
-    n, R = model.order, jnp.diag(model.R) if model.R.ndim == 1 else model.R
+    n, R = model.order, full(model.R)
     P = lyapunov(model.A, model.Q)
     root = psd_factor(P)
 
@@ -61,7 +61,7 @@ def _backward(original: StateSpace) -> StateSpace:
 
     invertible = jnp.min(jnp.diag(root) ** 2 / jnp.diag(P)) > epsilon(P) ** 0.4
     back = jnp.where(invertible, unit[:, None] * root, identity(P))
-    forth = whiten(back, identity(P)).T
+    forth = inverse_factor(back).T
     w, v = forth @ residual[:n], residual[n:]
     backward = replace(
         original,

@@ -11,25 +11,23 @@ from ..core import checks
 from ..core.calls import is_traced, run
 from ..core.doubling import radius
 from ..core.labels import Labels
-from ..core.model import StateSpace, as_model
+from ..core.model import StateSpace, as_model, state_matrix
 from ..core.printing import Printable
 
 
 def spectral_radius(A: Any) -> Float[Array, ""]:
     """The largest modulus of an eigenvalue of `A`, or of a model's `A`. Under 1 is stable.
 
-    It comes from repeated squaring, so unlike `eigvals` it differentiates and runs on every
-    device. The cost is 50 products of `A`'s size, or 21 in float32.
+    For a JAX array it comes from repeated squaring, so unlike `eigvals` it differentiates and runs
+    on every device. That costs 50 products of `A`'s size, or 21 in float32.
 
     Example:
         >>> import jaxsysid as sid
         >>> print(sid.spectral_radius([[0.0, -0.81], [1.0, 0.0]]).round(9))
         0.9
     """
-    A = checks.finite_array("A", A.A if isinstance(A, StateSpace) else A)
-    if A.ndim != 2 or not 0 < A.shape[0] == A.shape[1]:
-        raise ValueError(f"A has shape {A.shape}. Pass one square matrix, or use vmap for several.")
-    return run(radius, A)[()]
+    A = state_matrix(A)
+    return np.abs(np.linalg.eigvals(A)).max() if isinstance(A, np.ndarray) else run(radius, A)
 
 
 class Modes(Printable):

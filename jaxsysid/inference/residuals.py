@@ -120,8 +120,7 @@ def check_residuals(
     """
     model = as_model(model)
     data = data_for(model, data)
-    if not isinstance(level, float) or not 0 < level < 1:
-        raise ValueError(f"level={level!r} must be a number between 0 and 1, such as 0.95.")
+    level = checks.fraction("level", level, "0.95")
     lags = _lags(lags, np.array(data.lengths) - samples_to_set_state(model))
     quantile = NormalDist().inv_cdf((1 + level) / 2)
     found = run_on_trials(_check, model, data, quantile, each=None, lags=lags)

@@ -1,6 +1,7 @@
 """`score`: how much of each output a model predicts, in percent."""
 
 import functools
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -12,14 +13,14 @@ from ..core import checks
 from ..core.calls import run
 from ..core.doubling import finite_gramian
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
-from ..core.model import StateSpace, unlabelled
+from ..core.model import Model, StateSpace, unlabelled
 from ..core.recursion import discounted_sum, in_blocks, observability
 from ..core.routes import rarely
 from .filtering import predicted_states
 from .simulate import respond, runnable
 from .start import default_start, plausible_start, samples_to_set_state
 from .steps import Filter
-from .trials import Trial, data_for, deviations, each_trial, stack
+from .trials import Trial, data_for, deviations, each_trial, seen, stack, total
 
 
 def score(model: Any, data: Any, *, steps: int | None = None) -> Float[Array, " outputs"]:
@@ -54,26 +55,27 @@ def score(model: Any, data: Any, *, steps: int | None = None) -> Float[Array, " 
     return run(_score, unlabelled(model), stack(data), steps=steps)
 
 
+def scored(model: Model, trials: Trial, steps: int | None) -> Bool[Array, "stack time outputs"]:
+    """The values that `score` counts."""
+    skipped = 0 if steps is None else samples_to_set_state(model) + steps - 1
+    return seen(trials) & (jnp.arange(trials.y.shape[1]) >= skipped)[:, None]
+
+
 def _score(model: Any, stacks: list[Trial], *, steps: int | None) -> Array:
     stacks = [deviations(model, trials) for trials in stacks]
-    skipped = 0 if steps is None else samples_to_set_state(model) + steps - 1
-    counted = [
-        ~jnp.isnan(t.y) & (t.is_real & (jnp.arange(t.y.shape[1]) >= skipped))[..., None]
-        for t in stacks
-    ]
+    counted = [scored(model, trials, steps) for trials in stacks]
 
-    def total(values: list[Array], power: int = 1) -> Array:
-        terms = (jnp.where(c, x, 0) ** power for c, x in zip(counted, values, strict=True))
-        return jnp.stack([term.sum((0, 1)) for term in terms]).sum(0)
+    def summed(values: list[Array], power: int = 1) -> Array:
+        return total([jnp.where(c, x, 0) ** power for c, x in zip(counted, values, strict=True)])
 
-    samples = total([jnp.ones_like(t.y) for t in stacks])
-    mean = total([t.y for t in stacks]) / positive_or_one(samples)
-    spread = safe_sqrt(total([t.y - mean for t in stacks], 2))
+    samples = summed([jnp.ones_like(t.y) for t in stacks])
+    mean = summed([t.y for t in stacks]) / positive_or_one(samples)
+    spread = safe_sqrt(summed([t.y - mean for t in stacks], 2))
     level = jnp.sqrt(samples) * (jnp.abs(mean) + jnp.abs(model.y_offset))
     constant = spread <= 4 * epsilon(mean) * level
 
     weights = jnp.where(constant, 0, samples / jnp.where(constant, 1, spread) ** 2)
-    miss = safe_sqrt(total(prediction_errors(model, stacks, weights, steps), 2))
+    miss = safe_sqrt(summed(prediction_errors(model, stacks, weights, steps), 2))
     held = miss <= epsilon(mean) ** 0.4 * jnp.maximum(level, epsilon(mean) ** 0.25)
     percent = 100 * jnp.where(constant, held, 1 - miss / jnp.where(constant, 1, spread))
     overflowed = jnp.isnan(percent) & jnp.isfinite(jax.tree.leaves(model)[0]).all()
@@ -93,15 +95,24 @@ def prediction_errors(
 
 def forecast_error(filter: Filter, trial: Trial, steps: int) -> Float[Array, "time outputs"]:
     """Each output less its prediction from the outputs up to `steps` before it."""
+    return forecast_errors(filter, trial, (steps,))[0]
+
+
+def forecast_errors(
+    filter: Filter, trial: Trial, leads: tuple[int, ...]
+) -> list[Float[Array, "time outputs"]]:
+    """The same at several ascending leads, from one pass of the filter."""
     model = filter.model
     x = predicted_states(filter, plausible_start(model, default_start(model), trial), trial)
-    drive = trial.u @ model.B.T
+    drive, errors = trial.u @ model.B.T, []
 
     def one_further(x: Array, _: None) -> tuple[Array, None]:
         return jnp.pad((x @ model.A.T + drive)[:-1], ((1, 0), (0, 0))), None
 
-    x, _ = lax.scan(one_further, x, length=steps - 1)
-    return trial.y - x @ model.C.T - trial.u @ model.D.T
+    for reached, lead in pairwise((1, *leads)):
+        x, _ = lax.scan(one_further, x, length=lead - reached)
+        errors.append(trial.y - x @ model.C.T - trial.u @ model.D.T)
+    return errors
 
 
 def simulation_error(
@@ -110,11 +121,11 @@ def simulation_error(
     """The outputs less their simulation from the first states that fit them best; zero in gaps."""
     A, C = model.A, model.C
     size = trials.y.shape[1]
-    seen = ~jnp.isnan(trials.y) & trials.is_real[..., None]
+    measured = seen(trials)
     information = rarely(
         "gaps",
         jnp.isnan(trials.y).any(),
-        lambda: each_trial(lambda seen: _information_with_gaps(model, seen * weights), seen),
+        lambda: each_trial(lambda seen: _information_with_gaps(model, seen * weights), measured),
         lambda: each_trial(
             lambda length: finite_gramian(A.T, (C.T * weights) @ C, length, size)[0], trials.length
         ),
@@ -134,7 +145,7 @@ def simulation_error(
         # The second round wins back the digits that the normal equations lose.
         return error_from(lax.scan(improve, jnp.zeros_like(A[0]), length=2)[0])
 
-    return each_trial(fit, trials, seen, information)
+    return each_trial(fit, trials, measured, information)
 
 
 def _information_with_gaps(model: StateSpace, weights: Float[Array, "time outputs"]) -> Array:

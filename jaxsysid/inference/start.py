@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 from ..core import checks
 from ..core.doubling import decays, lyapunov, radius_tolerance
 from ..core.linalg import epsilon, identity, symmetric
-from ..core.model import StateSpace, check_covariance
+from ..core.model import Model, StateSpace, check_covariance
 from ..core.noise import variances
 from .simulate import as_state
 from .trials import Trial
@@ -77,7 +77,7 @@ def plausible_start(model: StateSpace, start: Start, trial: Trial) -> Start:
     return _or_diffuse(model, start, surprise > 25)
 
 
-def samples_to_set_state(model: StateSpace) -> int:
+def samples_to_set_state(model: Model) -> int:
     """How many samples it takes to see every state of a typical model."""
     return -(-model.order // model.n_outputs)
 

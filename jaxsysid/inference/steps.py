@@ -8,9 +8,9 @@ from jaxtyping import Array, Bool, Float
 
 from ..core.doubling import finite_gramian
 from ..core.lifting import Lifted, block_length
-from ..core.linalg import cholesky, epsilon, identity, symmetric, transposed, whiten
+from ..core.linalg import cholesky, epsilon, identity, inverse_factor, symmetric, transposed, whiten
 from ..core.model import StateSpace
-from ..core.noise import Sensor, Steady, regular, sensor, steady
+from ..core.noise import Sensor, Steady, full, regular, sensor, steady
 from ..core.recursion import discounted_sum, linear_recursion
 from .start import Evidence, Gaussian
 from .trials import Trial
@@ -117,14 +117,14 @@ def _update_over_outputs(
 ) -> tuple[Gaussian, Step]:
     """Factor the innovation covariance. One Gram matrix then holds every term of the update."""
     p, n = model.C.shape
-    R = jnp.diag(model.R) if model.R.ndim == 1 else model.R
+    R = full(model.R)
     both = jnp.concatenate([model.C, model.A]).T
     joint = transposed(P @ both) @ both + jnp.block([[R, model.S.T], [model.S, model.Q]])
     floor = 1 + 2 * p * epsilon(P) * identity(R)
     lower = cholesky(jnp.where(seen & seen[:, None], joint[:p, :p] * floor, identity(R)))
     expected = x @ both
     terms = jnp.concatenate([joint[p:, :p], model.C.T, jnp.where(seen, y, 0)[None] - expected[:p]])
-    inverse = lax.linalg.triangular_solve(lower, identity(R), left_side=True, lower=True)
+    inverse = inverse_factor(lower)
     white = jnp.where(seen, terms, 0) @ transposed(inverse)
     gram = white @ transposed(white)
     gained, sensed = gram[:n], gram[n:-1]

@@ -1,6 +1,5 @@
 """Trials stacked for `vmap`, as the inference kernels read them, and their results unstacked."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from ..core.bridge import bridge
 from ..core.calls import known_complete, run
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
-from ..core.frames.timeline import Timeline
-from ..core.labels import Labels, as_names, numbered
+from ..core.labels import Labels, combined
 from ..core.model import Model, unlabelled
 from ..core.record import join, padded_length
 from ..core.routes import rarely
@@ -29,6 +27,16 @@ class Trial(NamedTuple):
     @property
     def is_real(self) -> Bool[Array, "*stack time"]:
         return jnp.arange(self.y.shape[-2]) < self.length[..., None]
+
+
+def seen(trials: Trial) -> Bool[Array, "stack time outputs"]:
+    """Which outputs were measured."""
+    return ~jnp.isnan(trials.y) & trials.is_real[..., None]
+
+
+def total(stacks: list[Float[Array, "stack time channels"]]) -> Float[Array, " channels"]:
+    """The sum over trials and time."""
+    return jnp.stack([x.sum((0, 1)) for x in stacks]).sum(0)
 
 
 class PerTrial(list):
@@ -69,55 +77,7 @@ def data_for(model: Model, data: Any, name: str = "data") -> Data:
 
 def labels_of(model: Model, data: Data) -> Labels:
     """The labels of a result: those of the model, and of the data where the model has none."""
-    own, other = model.labels, data.labels
-    timed = own if own.dt != 1 or own.index_step else other
-    names = dict(outputs=own.outputs or other.outputs, inputs=own.inputs or other.inputs)
-    return dataclasses.replace(timed, **names)  # type: ignore[arg-type]
-
-
-def timelines(data: Data) -> list[Timeline]:
-    """The times of each trial. Those that came as arrays count from zero."""
-    return [
-        times or Timeline.counting(length, data.dt)
-        for times, length in zip(data.timelines, data.lengths, strict=True)
-    ]
-
-
-def to_frame(values: Any, data: Any, names: Any = None) -> Any:
-    """Put values that have one row a sample of `data` into a frame on the data's index.
-
-    The frame is of the library that `data` came in, and has a row at each gap too.
-
-    Args:
-        values: `(time, channel)`, such as a simulation or smoothed outputs, or a list of trials.
-        data: The record: a frame, a `Data`, or a list of trials.
-        names: The columns. By default those of the outputs, or `x0`, `x1`, ... if there are not as
-            many. Pass a model to take those of its outputs.
-
-    Example:
-        >>> import jaxsysid as sid
-        >>> sid.to_frame([0.5, 1.5], sid.Data([0, 2], dt=0.1, output_names="level"))
-        ... # doctest: +NORMALIZE_WHITESPACE
-              level
-        time
-        0.0     0.5
-        0.1     1.5
-    """
-    model = names if isinstance(names, Model) else None
-    data = as_data(data, "data", like=model.labels if model else None)
-    trials = [np.asarray(x) for x in (values if isinstance(data.y, list) else [values])]
-    if [x.shape[:1] for x in trials] != [(n,) for n in data.lengths] or trials[0].ndim > 2:
-        raise ValueError(
-            f"values has shape {trials[0].shape}, but data has {data.lengths[0]} samples, gaps "
-            f"included, in the first of {len(data.lengths)} trial(s). Pass one row for each."
-        )
-    trials = [x.reshape(len(x), -1) for x in trials]
-    width = trials[0].shape[1]
-    if names is None or model:
-        names = data.output_names if width == data.n_outputs else numbered("x", width)
-    names = as_names("names", names, width) or ()
-    frames = [times.frame(x, names) for times, x in zip(timelines(data), trials, strict=True)]
-    return frames if isinstance(data.y, list) else frames[0]
+    return combined(model.labels, data.labels)
 
 
 def _groups(lengths: list[int]) -> list[list[int]]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ..core.linalg import cholesky, epsilon, identity, whiten
+from ..core.linalg import cholesky, epsilon, identity, inverse_factor
 
 # In standard deviations. It keeps a run finite that has left the data far behind.
 _STATE_LIMIT = 1e4
@@ -56,7 +56,7 @@ class Blend(NamedTuple):
         """The same model on the state `root^-1 (x - mean)`, for a lower triangular `root`."""
         n = self.order
         old = identity(self.gates).at[:n, :n].set(root).at[:n, -1].set(mean)
-        inverse, maps = whiten(root, identity(root)), self.maps @ old
+        inverse, maps = inverse_factor(root), self.maps @ old
         state = inverse @ maps[:, :n].at[..., -1].add(-mean)
         return Blend(maps.at[:, :n].set(state), inverse @ self.gains, self.gates @ old)
 

@@ -6,6 +6,7 @@ and no covariance can collapse.
 """
 
 import math
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -14,8 +15,15 @@ from jax import lax
 from jax.scipy.special import logsumexp
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import cholesky, epsilon, identity, transposed, unwhiten_map, whiten
-from ..core.routes import any_in_batch, without_routes
+from ..core.linalg import (
+    cholesky,
+    epsilon,
+    identity,
+    inverse_factor,
+    transposed,
+    unwhiten_map,
+)
+from ..core.routes import scan_until, select, without_routes
 from ..estimators.cca import canonical
 from ..windows.layout import Layout
 
@@ -38,7 +46,7 @@ class Regimes(NamedTuple):
 
         def one(component: tuple[Array, Array]) -> Array:
             mean, root = component
-            inverse = whiten(root, identity(root))
+            inverse = inverse_factor(root)
             distance = jnp.sum(((windows - mean) @ inverse.T) ** 2, 1) + blur * jnp.sum(inverse**2)
             return (
                 -(distance + len(mean) * math.log(2 * math.pi)) / 2 - jnp.log(jnp.diag(root)).sum()
@@ -109,16 +117,10 @@ def cluster(
 
     def advance(state: tuple) -> tuple:
         new = improve(state[0])
-        # Rounding alone can make a round lose. A batch goes on until its last member is done.
-        better = state[3] & ~(new[1] < state[1])
-        kept = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, state[:3])
-        return *kept, better & (new[1] > state[1] + _TOLERANCE)
-
-    def advance_or_skip(state: tuple, _: None) -> tuple[tuple, Array]:
-        state = lax.cond(any_in_batch(state[3]), advance, lambda same: same, state)
-        return state, state[1]
+        better = ~(new[1] < state[1])  # Rounding alone can make a round lose.
+        return *select(better, new, state[:3]), ~(new[1] > state[1] + _TOLERANCE)
 
     nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(improve, seeds)[2])
-    start = seeds, jnp.array(-jnp.inf, windows.dtype), nothing, jnp.array(True)
-    state, objectives = lax.scan(advance_or_skip, start, length=ROUNDS)
+    start = seeds, jnp.array(-jnp.inf, windows.dtype), nothing, jnp.array(False)
+    state, objectives = scan_until(advance, itemgetter(3), start, ROUNDS, itemgetter(1))
     return Clustering(state[2][0], state[2][1], objectives)

@@ -7,7 +7,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
-from ..core.linalg import cholesky, epsilon, identity, whiten
+from ..core.linalg import cholesky, epsilon, inverse_factor
 from ..training.objective import Curved
 from .blend import Blend
 from .lanes import Lanes, follow, normal_equations
@@ -44,7 +44,7 @@ class BlendLoss(Curved):
         cov += jnp.diag(eps**0.6 * jnp.diag(cov) + eps**1.5)
         root, sizes = cholesky(cov), jnp.sqrt(jnp.diag(cov))
         value = jnp.where(self.by_likelihood, jnp.log(jnp.diag(root)).mean(), jnp.log(sizes.mean()))
-        joint, apart = whiten(root, identity(root)) / p**0.5, lax.rsqrt(sizes * sizes.sum())
+        joint, apart = inverse_factor(root) / p**0.5, lax.rsqrt(sizes * sizes.sum())
         return value, jnp.where(self.by_likelihood, joint, jnp.diag(apart)) * scale
 
     def prior(self, blend: Blend) -> Float[Array, ""]:

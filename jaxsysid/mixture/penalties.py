@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..core.calls import replace
-from ..training.optimisers import select
+from ..core.routes import select
 from .blend import Blend
 from .lanes import follow
 from .objective import BlendLoss

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ..core.calls import is_traced, replace, run
@@ -15,11 +14,11 @@ from ..core.data import Data, refuse_empty_channels
 from ..core.model import unlabelled
 from ..core.record import Record, pack
 from ..core.result import Result, Status, deliver, first_failure, seal
-from ..core.routes import any_in_batch
+from ..core.routes import scan_until
 from ..inference.trials import labels_of
 from ..training.loop import Descent, minimise
 from ..training.objective import FirstOrder
-from ..training.optimisers import LevenbergMarquardt, select
+from ..training.optimisers import LevenbergMarquardt
 from ..training.refine import refiner
 from .blend import Blend
 from .calibration import calibrated
@@ -146,14 +145,7 @@ def _until_done(step: Callable[[Walk], Walk], walk: Walk, most: int) -> Walk:
         while not np.asarray(walk.done):
             walk = step(walk)
         return walk
-
-    def advance(walk: Walk) -> Walk:
-        return select(walk.done, walk, step(walk))
-
-    def advance_or_skip(walk: Walk, _: None) -> tuple[Walk, None]:
-        return lax.cond(any_in_batch(~walk.done), advance, lambda same: same, walk), None
-
-    return lax.scan(advance_or_skip, walk, length=most)[0]
+    return scan_until(step, lambda walk: walk.done, walk, most)[0]
 
 
 def _prepare(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..core import checks
 from ..core.data import Data, as_data
 from ..core.frames.timeline import Timeline
 from ..core.labels import Labels
@@ -38,8 +39,7 @@ def forecast(
         'level'
     """
     mean, std = (values(ahead, name, 2, "forecast, for one trial,") for name in ("mean", "std"))
-    if not 0 < level < 1:
-        raise ValueError(f"level={level!r} must lie between 0 and 1, such as 0.95.")
+    level = checks.fraction("level", level, "0.95")
     reach = NormalDist().inv_cdf((1 + level) / 2) * std
     chosen = choose("outputs", outputs, ahead.output_names, 6)
     coming = ahead.timeline

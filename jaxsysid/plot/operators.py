@@ -6,10 +6,11 @@ import numpy as np
 
 from ..core import checks
 from ..core.data import as_data
+from ..core.doubling import radius_tolerance
 from ..core.labels import Names
-from ..core.model import as_model
+from ..core.model import state_matrix
 from ..estimators.dmd.fit import fit_dmd
-from ..estimators.dmd.operator import DMDFit
+from ..estimators.dmd.result import DMDFit
 from .canvas import ALERT, GUIDE, panel, panels, text, whole_ticks
 
 _MAX_SIDE = 2000  # A heat map has no pixels for more.
@@ -27,7 +28,7 @@ def operator(source: Any, *, ax: Any = None) -> Any:
         'From state'
     """
     dense = isinstance(source, DMDFit) and source.delays * source.model.n_outputs <= _MAX_SIDE
-    A = _square(source.A) if dense else _state_matrix(source)
+    A = np.asarray(state_matrix(source.A if dense else source), float)
     names: Names | None = source.model.labels.outputs if dense and source.delays == 1 else None
     kind = "state" if not dense else "channel" if source.delays == 1 else "delayed channel"
 
@@ -56,8 +57,9 @@ def eigenvalues(source: Any, *, ax: Any = None) -> Any:
         >>> sid.plot.eigenvalues([[0.5, 0], [0, 1.25]]).get_title()
         'Radius 1.25, 1 outside'
     """
-    poles = np.linalg.eigvals(_state_matrix(source))
-    outside = np.abs(poles) > 1 + 1e-6
+    A = state_matrix(source)
+    poles = np.linalg.eigvals(np.asarray(A, float))
+    outside = np.abs(poles) > 1 + radius_tolerance(A)
     ax = panel(ax, (3.6, 3.4))
     circle = np.exp(2j * np.pi * np.linspace(0, 1, 200))
     ax.plot(circle.real, circle.imag, **GUIDE)
@@ -95,15 +97,3 @@ def compare_ridges(data: Any, ridges: Any, *, ax: Any = None, **settings: Any) -
     for later in figure.grid[0, 1:]:
         later.tick_params(labelleft=False)
     return figure.result
-
-
-def _state_matrix(source: Any) -> np.ndarray:
-    source = getattr(source, "model", source)
-    return _square(as_model(source).A if hasattr(source, "labels") else source)
-
-
-def _square(A: Any) -> np.ndarray:
-    A = np.asarray(checks.finite_array("A", A), float)
-    if A.ndim != 2 or not 0 < A.shape[0] == A.shape[1]:
-        raise ValueError(f"A has shape {A.shape}. Pass one fit, one model or one square matrix.")
-    return A

@@ -1,7 +1,6 @@
 """`find_modes`: the modes of a vibration record, with error bars and without choices to make."""
 
 import math
-import numbers
 from typing import Any
 
 import numpy as np
@@ -85,10 +84,7 @@ def find_modes(
         "values. Call it on concrete data, or use fit_subspace with an order and a horizon.",
     )
     ridge = None if ridge is None else float(checks.penalty("ridge", ridge))
-    if not (isinstance(max_damping, numbers.Real) and 0 < float(max_damping) <= 1):
-        raise ValueError(
-            f"max_damping={max_damping!r} must lie in (0, 1]: it is a fraction of critical damping."
-        )
+    max_damping = checks.fraction("max_damping", max_damping, "0.2 for 20%", or_one=True)
     max_order = None if max_order is None else checks.count("max_order", max_order, minimum=3)
     if max_order and max_order > _LARGEST_ORDER:
         raise ValueError(

@@ -11,7 +11,7 @@ from ..training.coordinates import NOISE, Parameters
 from ..training.loop import minimise
 from ..training.optimisers import LevenbergMarquardt
 from ..training.preparation import prepare
-from ..training.refine_linear import _DYNAMICS, _model
+from ..training.refine_linear import DYNAMICS, model_at
 from .spans import Source, resized
 
 _WORK = 2.5e8  # For one descent, where a step takes about the cube of its parameters.
@@ -52,7 +52,7 @@ class Polisher:
         """The objective on this span, at this model."""
         stacks, _ = self._source.stacks(span, self._source.room_to_fit(span))
         settings: dict[str, Any] = dict(objective=self.objective, steps=self._ahead)
-        free, padded = (*_DYNAMICS, *NOISE, "P0"), resized(model, self._rank)
+        free, padded = (*DYNAMICS, *NOISE, "P0"), resized(model, self._rank)
         prepared = run(
             prepare, padded, stacks, free=free, moving=self._moving, by_default=True, **settings
         )
@@ -81,7 +81,7 @@ class Polisher:
         if not np.isfinite(value):
             raise ValueError("its refinement overflows")
         if self.objective != "simulation":
-            model = run(_model, loss, parameters, recalibrate=self.objective == "forecast")
+            model = run(model_at, loss, parameters, recalibrate=self.objective == "forecast")
         elif final:
             model = with_fitted_noise(loss, self._assess(polished))
         else:

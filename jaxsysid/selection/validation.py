@@ -1,17 +1,15 @@
 """How well a candidate predicts the held-out parts of a record, and whether another does better."""
 
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from ..core.calls import run
 from ..core.model import Model, StateSpace
-from ..inference.filtering import predicted_states
-from ..inference.score import prediction_errors
-from ..inference.start import default_start, plausible_start
+from ..inference.score import forecast_errors, prediction_errors
 from ..inference.steps import Filter
 from ..inference.trials import Trial, deviations, each_trial
 from .spans import Fold, Source
@@ -131,23 +129,7 @@ def _errors(
 ) -> list[Float[Array, "stack time leads outputs"]]:
     stacks = [deviations(model, trials) for trials in stacks]
     if leads and isinstance(model, StateSpace):
-        filter = Filter.of(model)
-        return [each_trial(lambda t: _at_each_lead(filter, t, leads), s) for s in stacks]
+        at_each_lead = partial(forecast_errors, Filter.of(model), leads=leads)
+        return [jnp.stack(each_trial(at_each_lead, s), axis=2) for s in stacks]
     by_lead = [prediction_errors(model, stacks, weights, lead) for lead in leads or (None,)]
     return [jnp.stack(errors, axis=2) for errors in zip(*by_lead, strict=True)]
-
-
-def _at_each_lead(filter: Filter, trial: Trial, leads: tuple[int, ...]) -> Array:
-    """`forecast_error` at several leads, from one pass of the filter."""
-    model = filter.model
-    x = predicted_states(filter, plausible_start(model, default_start(model), trial), trial)
-    drive = trial.u @ model.B.T
-
-    def one_further(_: Array, x: Array) -> Array:
-        return jnp.pad((x @ model.A.T + drive)[:-1], ((1, 0), (0, 0)))
-
-    def next_lead(x: Array, further: Array) -> tuple[Array, Array]:
-        x = lax.fori_loop(0, further, one_further, x)
-        return x, trial.y - x @ model.C.T - trial.u @ model.D.T
-
-    return lax.scan(next_lead, x, jnp.asarray(np.diff(leads, prepend=1)))[1].swapaxes(0, 1)

@@ -7,12 +7,12 @@ from jaxtyping import Array, Float
 
 from ..core.calls import is_traced, replace, run
 from ..core.model import StateSpace
+from ..core.routes import select
 from .coordinates import Parameters
 from .loop import Descent, minimise
 from .losses import SimulationError
-from .noise_fit import Whitening, whitening, with_noise
+from .noise_fit import GainObjective, whitening, with_noise
 from .objective import MOST_CURVED, FirstOrder
-from .optimisers import select
 from .restraint import optimism
 
 _SHRINKING_STEPS = 25
@@ -23,7 +23,7 @@ class Assessment(NamedTuple):
 
     error: Float[Array, ""]  # The loss, without any prior.
     optimism: Float[Array, ""]
-    noise: Whitening
+    noise: GainObjective
     no_gain: Float[Array, "n outputs"]
 
 

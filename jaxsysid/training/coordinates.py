@@ -8,7 +8,6 @@ of them gives valid covariances, and a stable model if the start was stable.
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -17,14 +16,15 @@ from ..core.doubling import finite_gramian, radius, radius_tolerance
 from ..core.linalg import (
     cholesky,
     epsilon,
-    identity,
+    inverse_factor,
     positive_or_one,
     psd_factor,
     safe_sqrt,
     whiten,
 )
 from ..core.model import StateSpace
-from .trajectory import Predictor, full, in_innovation_form
+from ..core.noise import full, variances
+from .trajectory import Predictor, in_innovation_form
 
 Parameters = dict[str, Array]
 Square = Float[Array, "n n"]
@@ -46,7 +46,7 @@ class Units(eqx.Module):
         cov = finite_gramian(model.A / jnp.maximum(rho, 1), drive, 1024, 1024)[0]
         variances = jnp.diag(cov)
         x = cholesky(cov + jnp.diag(jnp.where(variances > 0, epsilon(cov) ** 0.4 * variances, 1)))
-        return Units(x, whiten(x, identity(x)), y, u)
+        return Units(x, inverse_factor(x), y, u)
 
     @property
     def y_std(self) -> Float[Array, " outputs"]:
@@ -123,7 +123,7 @@ class Coordinates(eqx.Module):
             return dict(Q=shared.T @ shared + _covariance(factors["Q"], parameters["Q"]), R=R, S=S)
         # With Q fixed, S or R gives way, so that no correlation of w and v is over 1.
         correlation = _whiten_singular(factors["Q"], shared.T)
-        excess = jnp.maximum(_radius(correlation @ correlation.T), 1)
+        excess = jnp.maximum(radius(correlation @ correlation.T), 1)
         return dict(R=R, S=S / jnp.sqrt(excess)) if "S" in parameters else dict(R=R * excess)
 
 
@@ -143,12 +143,12 @@ def noise_factors(model: StateSpace, units: Units, free: tuple[str, ...]) -> dic
     """Factors of `R`, and of `Q` less what `v` explains. One that is free cannot start at zero."""
     R, Q = model.R, model.Q
     if "R" in free:
-        guess = jnp.where((R if R.ndim == 1 else jnp.diag(R)) > 0, 0, units.y_std**2 / 10)
+        guess = jnp.where(variances(R) > 0, 0, units.y_std**2 / 10)
         R += guess if R.ndim == 1 else full(guess)
     root = safe_sqrt(R) if R.ndim == 1 else psd_factor(R)
     if "Q" in free:
-        shared, variances = _whiten_singular(root, model.S.T), jnp.diag(Q)
-        floor = jnp.where(variances > 0, 1e-4 * variances, jnp.sum(units.x**2, axis=1) / 100)
+        shared, own = _whiten_singular(root, model.S.T), jnp.diag(Q)
+        floor = jnp.where(own > 0, 1e-4 * own, jnp.sum(units.x**2, axis=1) / 100)
         Q += jnp.diag(floor) - shared.T @ shared
     return dict(Q=psd_factor(Q), R=root)
 
@@ -170,22 +170,9 @@ def _whiten_singular(factor: Array, x: Array) -> Array:
 
 def _held_stable(A: Square, knee: Float[Array, ""]) -> tuple[Square, Float[Array, ""]]:
     """Past the knee, shrink `A` so that its radius bends smoothly towards a ceiling under 1."""
-    rho = _radius(A)
+    rho = radius(A)
     beyond = rho > knee
     rho, knee = jnp.where(beyond, rho, 2), jnp.where(beyond, knee, 1)
     room, excess = jnp.maximum(1 - 2 * radius_tolerance(A) - knee, 0), rho - knee
     shrinkage = (knee + room * excess / (room + excess)) / rho
     return A * jnp.where(beyond, shrinkage, 1), jnp.where(beyond, excess, 0)
-
-
-@jax.custom_jvp
-def _radius(A: Square) -> Float[Array, ""]:
-    return radius(A)
-
-
-@_radius.defjvp
-def _radius_derivative(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Array, Array]:
-    # One gradient serves all the parameters, which would otherwise each be squared fifty times.
-    with jax.default_matmul_precision("highest"):
-        rho, gradient = jax.value_and_grad(radius)(*primals)
-    return rho, jnp.sum(gradient * tangents[0])

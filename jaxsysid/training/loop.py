@@ -27,9 +27,9 @@ from ..core.calls import is_traced, run
 from ..core.linalg import epsilon
 from ..core.progress import progress
 from ..core.result import Status
-from ..core.routes import any_in_batch
+from ..core.routes import scan_until, select
 from .objective import Curved, Objective
-from .optimisers import LBFGS, LevenbergMarquardt, Optax, Optimiser, select
+from .optimisers import LBFGS, LevenbergMarquardt, Optax, Optimiser
 
 _STRETCH = 256  # The most steps between two returns to Python.
 _STRETCH_SECONDS = 0.25
@@ -48,7 +48,6 @@ class Descent(NamedTuple):
 class _Best(NamedTuple):
     parameters: PyTree
     loss: Float[Array, ""]
-    merit: Float[Array, ""]  # The validation loss, or else the loss.
 
 
 class _State(NamedTuple):
@@ -56,7 +55,7 @@ class _State(NamedTuple):
     memory: PyTree
     best: _Best
     first_loss: Float[Array, ""]
-    milestone: Float[Array, ""]  # The merit at the last gain that counted.
+    milestone: Float[Array, ""]  # The loss at the last gain that counted.
     idle: Int[Array, ""]  # Steps since then.
     evaluations: Int[Array, ""]
     stopped: Bool[Array, ""]
@@ -75,8 +74,7 @@ def minimise(
     """Lower `objective.loss` from `start`, and keep the best iterate.
 
     Args:
-        objective: The loss. With a validation loss, the best iterate is the one that validates
-            best, among those whose loss is no higher than at the start.
+        objective: The loss.
         start: A pytree of float arrays.
         optimizer: Any Optax optimiser, a `LevenbergMarquardt` or an `LBFGS`. `None` is the second
             for a `Curved` objective, and the third for any other. One with a line search, such as
@@ -87,12 +85,11 @@ def minimise(
 
     Example:
         >>> import numpy as np
-        >>> from jaxsysid.training.objective import LeastSquares
-        >>> class Root(LeastSquares):
+        >>> class Root(Objective):
         ...     square: np.ndarray
-        ...     def residuals(self, x):
-        ...         return x**2 - self.square
-        >>> minimise(Root(np.array([4.0, 9.0])), np.ones(2), max_steps=50).parameters.round(4)
+        ...     def loss(self, x):
+        ...         return jnp.sum((x**2 - self.square) ** 2)
+        >>> minimise(Root(np.array([4.0, 9.0])), np.ones(2), max_steps=50).parameters.round(2)
         array([2., 3.])
     """
     max_steps = checks.count("max_steps", max_steps, minimum=0)
@@ -107,22 +104,20 @@ def minimise(
 
 def _begin(start: PyTree, *, rule: Optimiser) -> _State:
     unknown = jnp.array(jnp.inf, jax.tree.leaves(start)[0].dtype)
-    best, zero = _Best(start, unknown, unknown), jnp.int32(0)
+    best, zero = _Best(start, unknown), jnp.int32(0)
     return _State(start, rule.begin(start), best, unknown, unknown, zero, zero, zero > 0, zero)
 
 
 def _step(objective: Objective, state: _State, tolerance: Any, rule: Optimiser) -> _State:
     tolerance = jnp.maximum(tolerance, 4 * epsilon(state.first_loss))
     loss, proposal, memory, finished = rule.step(objective, state.point, state.memory, tolerance)
-    held_out = objective.validation(state.point)
-    merit = loss if held_out is None else held_out
 
     first = state.evaluations == 0
     first_loss = jnp.where(first, loss, state.first_loss)
     finite = jnp.isfinite(loss)
-    better = finite & (loss <= first_loss) & ~(merit >= state.best.merit) & ~jnp.isnan(merit)
-    best = select(first | better, _Best(state.point, loss, merit), state.best)
-    gained = better & (merit < state.milestone - tolerance)
+    better = finite & ~(loss >= state.best.loss)
+    best = select(first | better, _Best(state.point, loss), state.best)
+    gained = better & (loss < state.milestone - tolerance)
     idle = jnp.where(gained, 0, state.idle + 1)
     if isinstance(rule, Optax):
         lost = ~finite | (loss > first_loss + _RUNAWAY)
@@ -133,7 +128,7 @@ def _step(objective: Objective, state: _State, tolerance: Any, rule: Optimiser) 
         memory,
         best,
         first_loss,
-        jnp.where(gained, merit, state.milestone),
+        jnp.where(gained, loss, state.milestone),
         idle,
         state.evaluations + 1,
         finished | (idle >= rule.patience) | ~jnp.isfinite(first_loss),
@@ -144,15 +139,13 @@ def _step(objective: Objective, state: _State, tolerance: Any, rule: Optimiser) 
 def _descend(
     objective: Objective, start: PyTree, tolerance: Any, *, rule: Optimiser, max_steps: int
 ) -> Descent:
-    @jax.checkpoint
-    def advance(state: _State) -> _State:
-        return select(state.stopped, state, _step(objective, state, tolerance, rule))
-
-    def advance_or_skip(state: _State, _: None) -> tuple[_State, Array]:
-        state = lax.cond(any_in_batch(~state.stopped), advance, lambda same: same, state)
-        return state, state.best.loss
-
-    state, losses = lax.scan(advance_or_skip, _begin(start, rule=rule), length=max_steps + 1)
+    state, losses = scan_until(
+        jax.checkpoint(lambda state: _step(objective, state, tolerance, rule)),
+        lambda state: state.stopped,
+        _begin(start, rule=rule),
+        max_steps + 1,
+        lambda state: state.best.loss,
+    )
     return Descent(state.best.parameters, losses, state.code, state.evaluations - 1)
 
 

@@ -11,14 +11,13 @@ from jaxtyping import Array, Float
 
 from ..core.calls import replace
 from ..core.doubling import finite_gramian, radius
-from ..core.linalg import cholesky, epsilon, identity, positive_or_one, whiten
+from ..core.linalg import cholesky, epsilon, identity, inverse_factor, positive_or_one
 from ..core.model import StateSpace
 from ..core.routes import without_routes
 from ..inference.likelihood import likelihood
 from ..inference.score import forecast_error
-from ..inference.start import samples_to_set_state
 from ..inference.steps import Filter
-from ..inference.trials import Trial, deviations, each_trial
+from ..inference.trials import Trial, deviations, each_trial, seen, total
 from .coordinates import Coordinates, Parameters, Point
 from .curvature import Signals, gauss_newton
 from .objective import Curved
@@ -30,9 +29,7 @@ from .trajectory import (
     forced_states,
     predicted,
     second_moment,
-    seen,
     simulated,
-    total,
 )
 
 Scalar = Float[Array, ""]
@@ -130,7 +127,7 @@ class Likelihood(ModelLoss):
     def curvature(self, point: Point, tangents: Point, reused: None, density: int = 25) -> Array:
         counted = [seen(trials) for trials in self.stacks]
         (K, V), (dK, dV), signals = self._of_predictor(point, tangents, counted)
-        whitener = whiten(cholesky(V), identity(V))
+        whitener = inverse_factor(cholesky(V))
         means = gauss_newton(
             point.model, K, (tangents.model, dK), signals, whitener, density=density
         )
@@ -211,9 +208,3 @@ class ForecastError(RelativeError):
         origins = [jnp.pad(mask[:, lead:], ((0, 0), (0, lead), (0, 0))) for mask in self.counted]
         (K, _), (dK, _), signals = self._of_predictor(point, tangents, origins)
         return gauss_newton(point.model, K, (tangents.model, dK), signals, whitener, self.steps)
-
-
-def scored(model: StateSpace, trials: Trial, steps: int | None) -> Stacked:
-    """The values that `score` counts."""
-    skipped = 0 if steps is None else samples_to_set_state(model) + steps - 1
-    return seen(trials) & (jnp.arange(trials.y.shape[1]) >= skipped)[:, None]

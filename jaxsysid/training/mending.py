@@ -13,8 +13,8 @@ from ..core.doubling import mirror_poles, radius
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt
 from ..core.model import StateSpace
 from ..core.routes import rarely
-from ..inference.trials import Trial
-from .trajectory import forced_states, total
+from ..inference.trials import Trial, total
+from .trajectory import forced_states
 
 Flag = Bool[Array, ""]
 Scalar = Float[Array, ""]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import cholesky, epsilon, identity, positive_or_one, whiten
+from ..core.linalg import cholesky, epsilon, identity, inverse_factor, positive_or_one
 from ..core.model import StateSpace
 from .losses import SimulationError
 from .objective import Curved
@@ -20,7 +20,7 @@ _MOST_SAMPLES = 2048  # These set the gain. All of them set the covariance.
 _SETTLING = 16  # The predictor's first samples of a trial, from rest, do not count.
 
 
-class Whitening(Curved):
+class GainObjective(Curved):
     """The log-determinant of the innovations' covariance, as a function of `K` in natural units."""
 
     model: StateSpace
@@ -61,12 +61,12 @@ class Whitening(Curved):
         rows = self._fullest_stretch()
         slopes, e = jax.jacfwd(lambda K: (self.innovations(K, rows),) * 2, has_aux=True)(parameters)
         loss, lower = self._factor(e)
-        whitener = whiten(lower, identity(lower))
+        whitener = inverse_factor(lower)
         jacobian = (whitener @ slopes.reshape(*e.shape, -1)).reshape(e.size, -1)
         return loss, (e @ whitener.T).ravel() @ jacobian, jacobian.T @ jacobian
 
 
-def whitening(loss: SimulationError, model: StateSpace, runs: list[Trajectory]) -> Whitening:
+def whitening(loss: SimulationError, model: StateSpace, runs: list[Trajectory]) -> GainObjective:
     """The problem that these simulations of the model pose."""
     settled = [
         mask
@@ -79,10 +79,10 @@ def whitening(loss: SimulationError, model: StateSpace, runs: list[Trajectory]) 
     )
     y_unit = jnp.sqrt(positive_or_one(jnp.diag(second_moment([errors[None]], [seen[None]]))))
     x_unit = loss.coordinates.units.x * jnp.mean(y_unit * jnp.sqrt(loss.weights * seen.sum(0)))
-    return Whitening(model, x_unit, y_unit, errors, seen, counted)
+    return GainObjective(model, x_unit, y_unit, errors, seen, counted)
 
 
-def with_noise(loss: SimulationError, problem: Whitening, gain: Array) -> StateSpace:
+def with_noise(loss: SimulationError, problem: GainObjective, gain: Array) -> StateSpace:
     """The model in innovation form."""
     e = problem.innovations(gain, jnp.arange(len(problem.errors))) * problem.y_unit
     V, K = second_moment([e[None]], [problem.counted[None]]), problem.gain(gain)

@@ -3,8 +3,6 @@
 import abc
 
 import equinox as eqx
-import jax
-from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 MOST_CURVED = 1200  # Past this side of the curvature, a step takes seconds.
@@ -21,10 +19,6 @@ class Objective(eqx.Module):
     def loss(self, parameters: PyTree) -> Float[Array, ""]:
         """What to minimise. The library's own optimisers step back from NaN and infinity."""
 
-    def validation(self, parameters: PyTree) -> Float[Array, ""] | None:
-        """A loss on held-out data, if there is one. It picks the iterate, and stops the loop."""
-        return None
-
 
 class Curved(Objective):
     """A loss with a positive semidefinite stand-in for its Hessian: Gauss-Newton's or Fisher's."""
@@ -36,25 +30,6 @@ class Curved(Objective):
         """The loss, its gradient and its curvature, in the order of `ravel_pytree(parameters)`."""
 
 
-class LeastSquares(Curved):
-    """Half a sum of squares, whose whole Jacobian fits in memory."""
-
-    @abc.abstractmethod
-    def residuals(self, parameters: PyTree) -> Float[Array, " residuals"]:
-        """The terms to square, penalties included."""
-
-    def loss(self, parameters: PyTree) -> Float[Array, ""]:
-        residuals = self.residuals(parameters)
-        return residuals @ residuals / 2
-
-    def quadratic(self, parameters: PyTree) -> tuple[Array, Array, Array]:
-        flat, unravel = ravel_pytree(parameters)
-        jacobian, residuals = jax.jacfwd(lambda x: (self.residuals(unravel(x)),) * 2, has_aux=True)(
-            flat
-        )
-        return residuals @ residuals / 2, residuals @ jacobian, jacobian.T @ jacobian
-
-
 class FirstOrder(Objective):
     """Another objective without its curvature, where that would be too large to factorise."""
 
@@ -62,6 +37,3 @@ class FirstOrder(Objective):
 
     def loss(self, parameters: PyTree) -> Float[Array, ""]:
         return self.objective.loss(parameters)
-
-    def validation(self, parameters: PyTree) -> Float[Array, ""] | None:
-        return self.objective.validation(parameters)

@@ -18,6 +18,7 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, PyTree
 
 from ..core.linalg import cholesky, epsilon, positive_or_one
+from ..core.routes import select
 from .objective import Curved, Objective
 
 
@@ -44,11 +45,6 @@ class Optimiser(Protocol):
 
     def step(self, objective: Any, point: PyTree, memory: Any, tolerance: Array) -> Move:
         """Evaluate `point`, and propose the next one."""
-
-
-def select(condition: Bool[Array, ""], chosen: PyTree, other: PyTree) -> PyTree:
-    """`where`, on every leaf."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
 
 
 class _Base(NamedTuple):

@@ -9,7 +9,8 @@ from ..core.doubling import radius, radius_tolerance
 from ..core.linalg import psd_factor
 from ..core.model import StateSpace
 from ..core.result import Status, first_failure
-from ..inference.trials import Trial, deviations
+from ..inference.score import scored
+from ..inference.trials import Trial, deviations, seen, total
 from .coordinates import (
     NOISE,
     Coordinates,
@@ -19,9 +20,9 @@ from .coordinates import (
     innovation_factors,
     noise_factors,
 )
-from .losses import ForecastError, Likelihood, ModelLoss, SimulationError, relative_weights, scored
+from .losses import ForecastError, Likelihood, ModelLoss, SimulationError, relative_weights
 from .mending import Spread, mend_gain, mend_growth, mend_offsets
-from .trajectory import Predictor, predicted, second_moment, seen, total
+from .trajectory import Predictor, predicted, second_moment
 
 # Beyond this many outputs, a diagonal R stays diagonal.
 MOST_CORRELATED_OUTPUTS = 128

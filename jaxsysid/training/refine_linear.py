@@ -11,8 +11,9 @@ from ..core.calls import is_traced, known_complete, replace, run
 from ..core.data import Data, refuse_empty_channels
 from ..core.doubling import decays, lyapunov
 from ..core.model import StateSpace, unlabelled
+from ..core.noise import full
 from ..core.result import Result, deliver, seal
-from ..core.routes import rarely, without_routes
+from ..core.routes import rarely, select, without_routes
 from ..inference.likelihood import log_likelihood
 from ..inference.score import score
 from ..inference.start import samples_to_set_state
@@ -22,14 +23,13 @@ from .coordinates import NOISE, Parameters
 from .loop import Descent, minimise
 from .losses import ModelLoss
 from .objective import MOST_CURVED, FirstOrder
-from .optimisers import select
 from .preparation import MOST_CORRELATED_OUTPUTS, Prepared, calibrated, prepare
 from .refinement import Refinement
 from .restraint import gain_by_chance
-from .trajectory import full, in_innovation_form
+from .trajectory import in_innovation_form
 
-_DYNAMICS = ("A", "B", "C", "D", "y_offset", "u_offset")
-_NAMES = (*_DYNAMICS, *NOISE, "P0")
+DYNAMICS = ("A", "B", "C", "D", "y_offset", "u_offset")
+_NAMES = (*DYNAMICS, *NOISE, "P0")
 
 
 def refine_linear(
@@ -78,7 +78,7 @@ def refine_linear(
             assessment = shrunk(loss, descent, assessment, unknowns, prepared.tolerance)
         refined, last = with_fitted_noise(loss, assessment), assessment.error
     else:
-        refined = run(_model, loss, descent.parameters, recalibrate=objective == "forecast")
+        refined = run(model_at, loss, descent.parameters, recalibrate=objective == "forecast")
         refined = _with_likeliest(noise, refined, data, moving) if noise else refined
 
     judged = None
@@ -111,7 +111,7 @@ def _moving(
     model: StateSpace, names: tuple[str, ...], objective: str, by_default: bool
 ) -> tuple[str, ...]:
     """What the optimiser changes, and `P0` if it follows them."""
-    felt: tuple[str, ...] = _DYNAMICS if objective == "simulation" else _DYNAMICS + NOISE
+    felt: tuple[str, ...] = DYNAMICS if objective == "simulation" else DYNAMICS + NOISE
     # Both offsets shift the level of the outputs, so one of them is enough.
     felt = tuple(n for n in felt if getattr(model, n).size and not (by_default and n == "u_offset"))
     if not set(names) & set(felt):
@@ -124,7 +124,7 @@ def _moving(
 
 def _unknowns(model: StateSpace, moving: tuple[str, ...]) -> int:
     """The number of parameters of the predictions, less those that only change the basis."""
-    count = sum(getattr(model, name).size for name in moving if name in (*_DYNAMICS, "S"))
+    count = sum(getattr(model, name).size for name in moving if name in (*DYNAMICS, "S"))
     return count - model.A.size * ({"A", "C"} <= set(moving))
 
 
@@ -144,7 +144,7 @@ def _with_likeliest(
     return unlabelled(fit.model)
 
 
-def _model(loss: ModelLoss, parameters: Parameters, *, recalibrate: bool) -> StateSpace:
+def model_at(loss: ModelLoss, parameters: Parameters, *, recalibrate: bool) -> StateSpace:
     with without_routes(*loss.ruled_out):
         model = loss.with_start(loss.coordinates.point(parameters).model)
         # A forecast's mean depends on the gain, and says nothing of the size of the noise.

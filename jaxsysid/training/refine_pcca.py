@@ -117,14 +117,7 @@ def _prepare(
     band: int,
     free: tuple[str, ...],
 ) -> tuple[WindowObjective, Parameters, Int[Array, ""]]:
-    failure = first_failure(
-        {
-            Status.BAD_DATA: channels.unusable,
-            Status.NEGATIVE_RIDGE: prior is not None and ~(prior >= 0),
-            Status.IMPRECISE: channels.imprecise,
-            Status.TOO_FEW_SAMPLES: tally.windows == 0,
-        }
-    )
+    failure = first_failure(channels.failures(prior) | {Status.TOO_FEW_SAMPLES: tally.windows == 0})
     return *set_up(model.factors(), tally, channels, prior, band, free), failure
 
 

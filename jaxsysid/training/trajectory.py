@@ -5,17 +5,18 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from ..core.calls import replace
 from ..core.linalg import cholesky, epsilon, positive_or_one, symmetric, unwhiten_map, whiten
 from ..core.model import StateSpace
+from ..core.noise import full
 from ..core.recursion import linear_recursion
 from ..core.routes import rarely
 from ..inference.filtering import predicted_states
 from ..inference.start import default_start
 from ..inference.steps import Filter
-from ..inference.trials import Trial, each_trial
+from ..inference.trials import Trial, each_trial, seen, total
 
 Stacked = Float[Array, "stack time channels"]
 
@@ -25,16 +26,6 @@ class Trajectory(NamedTuple):
 
     x: Float[Array, "stack time n"]
     error: Float[Array, "stack time outputs"]
-
-
-def seen(trials: Trial) -> Bool[Array, "stack time outputs"]:
-    """Which outputs were measured."""
-    return ~jnp.isnan(trials.y) & trials.is_real[..., None]
-
-
-def total(stacks: list[Stacked]) -> Float[Array, " channels"]:
-    """The sum over trials and time."""
-    return jnp.stack([x.sum((0, 1)) for x in stacks]).sum(0)
 
 
 def second_moment(stacks: list[Stacked], masks: list[Array]) -> Float[Array, "channels channels"]:
@@ -122,11 +113,6 @@ def in_innovation_form(model: StateSpace, predictor: Predictor) -> StateSpace:
     """The model with the noise `w = K v`."""
     K, V = predictor
     return replace(model, Q=symmetric(K @ V @ K.T), R=V, S=K @ V)
-
-
-def full(matrix: Float[Array, "p p"] | Float[Array, " p"]) -> Float[Array, "p p"]:
-    """A matrix that may be stored as its diagonal."""
-    return jnp.diag(matrix) if matrix.ndim == 1 else matrix
 
 
 def predicted(model: StateSpace, predictor: Predictor, trials: Trial) -> Trajectory:

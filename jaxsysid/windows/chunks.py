@@ -184,16 +184,3 @@ def with_step(labels: Labels, step: float | None, unit: str | None) -> Labels:
         return dataclasses.replace(labels, index_step=index_step)
     unit = labels.time_unit or unit
     return dataclasses.replace(labels, dt=step, time_unit=unit, index_step=index_step)
-
-
-def combined(first: Labels, second: Labels) -> Labels:
-    """All that either of two agreeing labels knows."""
-    timing = first if first.dt != 1 or first.index_step else second
-    return Labels(
-        timing.dt,
-        first.outputs or second.outputs,
-        first.inputs or second.inputs,
-        timing.time_unit
-        or (first.time_unit or second.time_unit if first.dt == second.dt else None),
-        timing.index_step or second.index_step,
-    )

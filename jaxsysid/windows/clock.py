@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from ..core.calls import is_traced
-from ..core.frames.grid import _Times
+from ..core.frames.grid import Times
 from ..core.frames.timeline import JITTER, Timeline
 
 SETTLED = 32  # So many rows show the step, whatever their jitter and their gaps.
@@ -114,7 +114,7 @@ def _steps(
     """
     if len(stamps) < 2:
         return np.empty(0, np.int64), step
-    times = _Times(stamps, np.arange(-known, len(stamps) - known), name)
+    times = Times(stamps, np.arange(-known, len(stamps) - known), name)
     ticks, tick = times.on_calendar()
     if step is None:
         counts, step = times.count_steps(ticks, tick)

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, UInt8
 
 from ..core import checks, printing
 from ..core.calls import is_traced, replace, run
-from ..core.data import Data, as_data, refuse_infinities
-from ..core.labels import Labelled, Labels, listing, refuse_other_sampling
-from ..core.record import Record, pack
+from ..core.data import Data, refuse_infinities
+from ..core.labels import Labelled, Labels, combined, listing, refuse_other_sampling
+from ..core.record import Record
 from . import chunks, sources
 from .accumulation import Totals, advance, pool
 from .clock import Clock
@@ -199,7 +199,7 @@ def _knowing(moments: Moments, labels: Labels) -> Moments:
     """Take on the names and the step that the moments lack, unless they may be a scan's carry."""
     if is_traced(moments.count):
         return moments
-    return replace(moments, labels=chunks.combined(moments.labels, labels))
+    return replace(moments, labels=combined(moments.labels, labels))
 
 
 def _advanced(totals: Totals, y: Any, u: Any, forgetting: Any, length: int) -> Totals:
@@ -228,37 +228,3 @@ def _refuse_other_forgetting(mine: Any, theirs: Any) -> None:
             f"Moments of forgetting={mine} and forgetting={theirs} cannot be merged, as their "
             "windows are weighted differently. Take both with the same factor."
         )
-
-
-def as_source(data: Any, horizon: Any) -> Data | Moments:
-    """The data of a closed form: its moments if it is not in one device's memory."""
-    if isinstance(data, Moments):
-        return data
-    y, u = (data.y, data.u) if isinstance(data, Data) else (data, None)
-    # Moments give another B and D than the record does, so a guess is not enough for those.
-    spread = sources.sharded_axes(y, 0, guess=u is None)[1]
-    if not (spread or isinstance(y, Iterator) or sources.is_too_large_to_load(y)):
-        return as_data(data)
-    if horizon is None:
-        raise ValueError("data is streamed or sharded, so it is read only once. Pass a horizon.")
-    result = moments(y, u, horizon=horizon)
-    return replace(result, labels=data.labels) if isinstance(data, Data) else result
-
-
-def own_horizon(source: Data | Moments, horizon: Any) -> Any:
-    """The horizon that was asked for, or that of the moments."""
-    if isinstance(source, Data):
-        return horizon
-    if horizon is not None and checks.count("horizon", horizon) != source.horizon:
-        raise ValueError(
-            f"horizon={horizon}, but the moments were taken at horizon={source.horizon}. Leave "
-            "horizon out, or take the moments again."
-        )
-    return source.horizon
-
-
-def packed(source: Data | Moments, *, pad: bool = True) -> Record | Moments:
-    """The source as a kernel takes it."""
-    if isinstance(source, Data):
-        return pack(source, pad=pad)
-    return replace(source, labels=Labels(), forgetting=None, clock=None)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..core.linalg import column_sums, epsilon, positive_or_one, safe_sqrt
 from ..core.record import Record
+from ..core.result import Status
 from ..core.routes import rarely
 
 
@@ -34,6 +35,14 @@ class Channels(NamedTuple):
         if self.mean.dtype == jnp.float64:
             return False
         return jnp.any((self.std > 0) & (self.std < 300 * epsilon(self.mean) * jnp.abs(self.mean)))
+
+    def failures(self, ridge: Array | None) -> dict[Status, Bool[Array, ""] | bool]:
+        """What makes any fit fail, for `first_failure`."""
+        return {
+            Status.BAD_DATA: self.unusable,
+            Status.NEGATIVE_RIDGE: ridge is not None and ~(ridge >= 0),
+            Status.IMPRECISE: self.imprecise,
+        }
 
 
 def survey(record: Record) -> Channels:

@@ -27,7 +27,7 @@ def even_grid(stamps: Timeline, channels: int, argument: str) -> Grid:
     if len(stamps) < 2:
         return Grid(stamps, rows)
 
-    times = _Times(stamps, rows, argument)
+    times = Times(stamps, rows, argument)
     ticks, tick = times.on_calendar()
     counts, step = times.count_steps(ticks, tick)
     timeline = replace(stamps, step=step)
@@ -57,7 +57,7 @@ def lacks_time(stamps: Timeline) -> np.ndarray:
     return ~np.isfinite(stamps.times)
 
 
-class _Times(NamedTuple):
+class Times(NamedTuple):
     """The times of a frame, with what a message needs to point at one."""
 
     stamps: Timeline

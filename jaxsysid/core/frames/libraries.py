@@ -74,8 +74,6 @@ class Pandas:
         try:
             dates = pd.to_datetime(text, format=layout, errors="coerce")
         except ValueError:  # The offsets differ, as they do across daylight saving.
-            dates = None
-        if dates is None or dates.dtype == object:
             dates = pd.to_datetime(text, format=layout, errors="coerce", utc=zoned)
         return _dates(dates)
 

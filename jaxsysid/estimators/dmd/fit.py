@@ -6,9 +6,10 @@ from ...core import checks
 from ...core.calls import run
 from ...core.data import Data
 from ...core.result import Status, deliver
-from ...windows.moments import Moments, as_source, packed
-from .model import Settings, fit_source
-from .operator import DMDFit
+from ...windows.moments import Moments
+from ...windows.reading import as_source, packed
+from .kernel import Settings, fit_source
+from .result import DMDFit
 from .slabs import fit_in_slabs, spread_over_channels
 
 

@@ -24,9 +24,9 @@ from ...core.record import Record
 from ...core.result import Status
 from ...windows import sources
 from ...windows.reading import windows_of
-from .model import Settings, as_fit
-from .operator import DMDFit
+from .kernel import Settings, as_fit
 from .regression import Samples
+from .result import DMDFit
 from .ridge import Ridge
 
 

@@ -19,9 +19,9 @@ from ...windows.gram import window_sums
 from ..growth import stability_costs_too_much
 from ..sweeping import each_ridge, validation_data
 from .fit import dmd_settings, dmd_side, explain_dmd
-from .model import Settings, dmd_windows, fit_windows
-from .operator import DMDFit
+from .kernel import Settings, dmd_windows, fit_windows
 from .radii import operator_norms, operator_radii
+from .result import DMDFit
 from .validation import Spectrum, fewer_channels, rollout_squares, rollouts, spectrum
 
 _GRID = 48

@@ -60,7 +60,7 @@ class Gaussian(Printable):
         return safe_sqrt(variance) if isinstance(variance, jax.Array) else variance**0.5
 
 
-def explain(
+def posterior_qr(
     white: Float[Array, "rows n"],
 ) -> tuple[Float[Array, "rows+n n"], Float[Array, "n n"]]:
     """The QR of `[white; I]`. If `z = white x + unit noise`, then `x | z` has precision `R' R`."""
@@ -78,7 +78,7 @@ def posterior(factors: Factors, windows: dict[int, Float[Array, "batch horizon p
 
     def given(z: Float[Array, "batch sides half"], seen: Array) -> Gaussian:
         roots = cholesky(jnp.where(seen[:, None] & seen[..., None], noise, identity(noise)))
-        Q, _ = explain(whiten(roots, jnp.where(seen[..., None], loadings, 0)).reshape(-1, n))
+        Q, _ = posterior_qr(whiten(roots, jnp.where(seen[..., None], loadings, 0)).reshape(-1, n))
         white = whiten(roots, z.transpose(1, 2, 0)).reshape(-1, len(z))
         spread = Q[-n:]  # The inverse of R.
         cov = jnp.broadcast_to(spread @ spread.T, (len(z), n, n))

@@ -14,8 +14,8 @@ from ...core.record import Record
 from ...core.result import Result, deliver, seal
 from ...windows.covariance import Covariance, window_covariance
 from ...windows.layout import Layout
-from ...windows.moments import Moments, as_source, own_horizon, packed
-from ...windows.reading import windows_of
+from ...windows.moments import Moments
+from ...windows.reading import as_source, own_horizon, packed, windows_of
 from ...windows.survey import Channels
 from ..adequacy import check_windows, explain_windows, window_failure
 from ..cca import Canonical, all_correlations, canonical
@@ -70,7 +70,7 @@ def fit_pcca(data: Any, *, order: int, horizon: int | None = None, ridge: float 
     check_windows(data, order, horizon)
     ridge = checks.penalty("ridge", ridge)
     side = 2 * horizon * data.n_outputs
-    fit = run(_fit_pcca, packed(data), ridge, side=side, order=order, horizon=horizon)
+    fit = run(_fit_pcca, packed(data), ridge, side=side, gaps_in=data, order=order, horizon=horizon)
     return deliver(fit, data, lambda status: explain_windows(status, data, horizon))
 
 

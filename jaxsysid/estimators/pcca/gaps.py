@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ...core.calls import is_traced, replace
 from ...core.data import Data, as_list
-from ...core.linalg import cholesky, epsilon, identity, transposed, whiten
+from ...core.linalg import cholesky, epsilon, identity, inverse_factor, transposed
 from ...core.record import Record
 from ...core.routes import any_in_batch
 from ...windows.lags import sum_over_chunks
@@ -131,7 +131,7 @@ def _deviance_and_slopes(group: Gapped, whitener: Array, mean: Array) -> tuple[A
         pairs = places[:, :, None] * len(precision) + places[:, None]
 
         root = cholesky(precision.ravel()[pairs])
-        inverse = whiten(root, jnp.broadcast_to(identity(root), root.shape))
+        inverse = inverse_factor(root)
         pull = jnp.take_along_axis(z @ precision[:width], places, axis=1)
         fill = jnp.sum(jnp.sum(inverse * pull[:, None], 2)[..., None] * inverse, 1)
         z = z.at[each, places].add(-fill, mode="drop")

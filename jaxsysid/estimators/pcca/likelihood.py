@@ -10,13 +10,13 @@ from jaxtyping import Array, Float
 
 from ...core.calls import run
 from ...core.data import Data
-from ...core.linalg import identity, whiten
+from ...core.linalg import inverse_factor, whiten
 from ...core.record import Record
 from ...windows.covariance import Covariance, window_covariance
-from ...windows.moments import Moments, packed
-from ...windows.reading import windows_of
+from ...windows.moments import Moments
+from ...windows.reading import packed, windows_of
 from ...windows.survey import Channels
-from .factors import explain, log_determinant
+from .factors import log_determinant, posterior_qr
 from .gaps import Gapped, capacities, gapped_deviance, sort_windows
 
 
@@ -80,8 +80,8 @@ def window_log_likelihood(
 ) -> Float[Array, ""]:
     """The sum over the windows of the log density of their measured values."""
     n = loadings.shape[-1]
-    Q, R = explain(whiten(roots, loadings).reshape(-1, n))
-    inverse = block_diag(*whiten(roots, jnp.broadcast_to(identity(roots), roots.shape)))
+    Q, R = posterior_qr(whiten(roots, loadings).reshape(-1, n))
+    inverse = block_diag(*inverse_factor(roots))
     # `whitener' whitener` is the precision. As a projection, it loses nothing where noise is faint.
     whitener = jnp.pad(inverse, ((0, n), (0, 0))) - Q @ (Q[:-n].T @ inverse)
 

@@ -15,7 +15,8 @@ from ...core.data import Data
 from ...core.labels import Labels, sampling_interval
 from ...core.model import Model, StateSpace, check_covariance, one_model, unlabelled
 from ...inference.trials import Trial, data_for, each_trial, stack, unstack
-from ...windows.moments import Moments, own_horizon
+from ...windows.moments import Moments
+from ...windows.reading import own_horizon
 from . import factors as kernels
 from .factors import FUTURE, PAST, Draws, Factors, Gaussian, StateSequences
 from .likelihood import Tally, read_windows, window_log_likelihood

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ...core.doubling import decays, mirror_poles, radius, radius_tolerance
+from ...core.doubling import has_growing_pole, mirror_poles, radius
 from ...core.linalg import epsilon, psd_factor, unwhiten_map, whiten
 from ...core.model import StateSpace
 from ...core.recursion import observability
@@ -13,9 +13,9 @@ from ...windows.layout import Layout
 from ...windows.survey import Channels
 from ..cca import canonical
 from ..subspace.long_memory import steady_noise
-from ..subspace.realisation import Equations, assemble, residual_map, shift_invariance
+from ..subspace.realisation import assemble, centred, shift_invariance
 from ..subspace.states import States
-from .factors import FUTURE, PAST, Factors, explain
+from .factors import FUTURE, PAST, Factors, posterior_qr
 
 
 def state_space(factors: Factors) -> StateSpace:
@@ -32,11 +32,11 @@ def state_space(factors: Factors) -> StateSpace:
     )
     O, n = factors.loadings[FUTURE], factors.loadings.shape[-1]
     root = factors.roots[PAST]
-    Q, _ = explain(whiten(root, factors.loadings[PAST]))
+    Q, _ = posterior_qr(whiten(root, factors.loadings[PAST]))
     state_map = unwhiten_map(Q[-n:] @ Q[:-n].T, root)
 
     A = shift_invariance(O, p)
-    outside = ~decays(A, 1 + radius_tolerance(A)) & jnp.isfinite(A).all()
+    outside = has_growing_pole(A)
 
     def mirrored() -> Array:
         inside = mirror_poles(A)
@@ -45,9 +45,7 @@ def state_space(factors: Factors) -> StateSpace:
     A, C = rarely("unstable", outside, mirrored, lambda: A), O[:p]
     cov, mean, no = factors.covariance, factors.mean.ravel(), jnp.array(False)
     moments = Covariance(psd_factor(cov), cov, jnp.zeros_like(mean), mean, jnp.array(jnp.inf), no)
-    equations = Equations(A, A[:, :0], C, C[:, :0], A[0], C[:, 0])
-    constants = residual_map(equations, state_map, layout) @ mean
-    equations = equations._replace(drift=constants[:n], level=constants[n:])
+    equations = centred(A, A[:, :0], C, C[:, :0], state_map, moments, layout)
     pairs = canonical(moments.lower, len(O), n, no)
     states = States(pairs, O, state_map, jnp.ones(n, bool))
     noise = steady_noise(equations, states, moments, jnp.zeros((), O.dtype), layout)

@@ -18,7 +18,7 @@ from ...core.linalg import cholesky, epsilon, identity
 from ...core.record import Record
 from ...windows.layout import Layout
 from ...windows.moments import Moments
-from .model import Settings, find_states
+from .kernel import Settings, find_states
 from .windows import measure, observe
 
 _HORIZONS = np.array([2, 3, 4, 6, 10, 15, 24, 40, 64])

@@ -5,14 +5,14 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ...core.linalg import cholesky, identity, whiten
+from ...core.linalg import cholesky, identity, orthonormalise, whiten
 from ...core.record import Record
 from ...core.routes import rarely
 from ...windows.covariance import Covariance, window_covariance
 from ...windows.gram import Windows
 from ...windows.layout import Layout
 from ...windows.survey import Channels
-from .states import Root, orthonormalise
+from .states import Root
 
 _SIGMAS = 5.0  # Of significance: chance passes it in under one record of a million.
 _LEAST_SHARE = 1e-3  # Of the innovation. Less feedback than this biases nothing that matters.

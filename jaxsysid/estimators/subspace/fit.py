@@ -12,10 +12,11 @@ from ...core.data import Data, refuse_empty_channels, refuse_infinities
 from ...core.record import Record
 from ...core.result import deliver
 from ...windows.layout import Layout
-from ...windows.moments import Moments, as_source, own_horizon, packed
+from ...windows.moments import Moments
+from ...windows.reading import as_source, own_horizon, packed
 from ..adequacy import check_windows, explain_windows, shorter_or_transposed
 from .choice import choose_horizon, choose_order, shared_rank
-from .model import Settings, find_states, realise
+from .kernel import Settings, find_states, realise
 from .result import SubspaceFit, truncate
 from .windows import observe
 

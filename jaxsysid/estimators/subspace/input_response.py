@@ -16,7 +16,15 @@ from jaxtyping import Array, Bool, Float, Int
 from ...core.bridge import bridge
 from ...core.calls import replace
 from ...core.doubling import radius
-from ...core.linalg import cholesky, epsilon, identity, positive_or_one, probe, transposed, whiten
+from ...core.linalg import (
+    cholesky,
+    epsilon,
+    identity,
+    inverse_factor,
+    positive_or_one,
+    probe,
+    transposed,
+)
 from ...core.record import Record
 from ...core.recursion import observability
 from ...core.routes import any_in_batch, is_compiled, rarely
@@ -58,7 +66,7 @@ def fit_response(
         B, D, squares = _solve(grams, mixing, weight, feedthrough)
         error = squares / rows
         floor = 1e-3 * jnp.abs(jnp.diag(error)) + 8 * epsilon(A) ** 0.5
-        return whiten(cholesky(error + jnp.diag(floor)), identity(error)), Response(B, D, error)
+        return inverse_factor(cholesky(error + jnp.diag(floor))), Response(B, D, error)
 
     _, fits = lax.scan(reweight, jnp.eye(len(C), dtype=A.dtype), length=min(len(C), 2))
     return jax.tree.map(lambda x: x[-1], fits)
@@ -78,7 +86,7 @@ def _response_basis(
     sketch = transposed(sketch)
     gram = sketch @ sketch.T
     floor = 16 * len(gram) * epsilon(A) * positive_or_one(jnp.diag(gram))
-    basis = whiten(cholesky(gram + jnp.diag(floor)), identity(gram)) @ sketch
+    basis = inverse_factor(cholesky(gram + jnp.diag(floor))) @ sketch
     mixing = basis @ responses
     mixing += mixing - (basis @ basis.T) @ mixing  # The basis is only nearly orthonormal.
     return basis, mixing.reshape(-1, *C.shape)

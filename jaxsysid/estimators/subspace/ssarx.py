@@ -12,11 +12,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ...core.linalg import epsilon, least_squares, unwhiten_map
+from ...core.linalg import epsilon, least_squares, orthonormalise, unwhiten_map
 from ...core.recursion import observability
 from ...windows.covariance import Covariance
 from ...windows.layout import Layout
-from .states import Halves, States, orthonormalise
+from .states import Halves, States
 
 
 def _samples(moments: Covariance, layout: Layout) -> Float[Array, "time channels width"]:

@@ -10,13 +10,12 @@ from ...core.linalg import (
     checked_cholesky,
     epsilon,
     identity,
-    resolution,
+    orthonormalise,
     row_gram,
     unwhiten_map,
     whiten,
 )
 from ...core.routes import rarely
-from ...core.spectra import leading_eigenpairs
 from ...windows.covariance import Covariance
 from ...windows.layout import Layout
 from ..cca import Canonical
@@ -35,16 +34,6 @@ class Root(NamedTuple):
     def cholesky(self, ridge: Array | float) -> tuple[Float[Array, "k k"], Bool[Array, ""]]:
         """The lower factor of `cov + ridge I`, and whether it takes `orthonormalise` to get it."""
         return checked_cholesky(self.cov + ridge * identity(self.cov), epsilon(self.cov) ** 0.4)
-
-
-def orthonormalise(
-    rows: Float[Array, "k width"], ridge: Array | float = 0.0
-) -> tuple[Float[Array, "k k"], Float[Array, "k width"]]:
-    """The lower factor of `rows rows' + ridge I` at any condition, and `rows` whitened by it."""
-    floor = jnp.sqrt(ridge + resolution(rows) ** 2) * identity(rows.T)
-    q, r = jnp.linalg.qr(jnp.concatenate([rows.T, floor.astype(rows.dtype)]))
-    signs = jnp.where(jnp.diag(r) < 0, -1, 1)
-    return r.T * signs, (q[: rows.shape[1]] * signs).T
 
 
 class Halves(NamedTuple):
@@ -76,9 +65,9 @@ class Halves(NamedTuple):
         def plain() -> tuple[Array, Array, Array]:
             return past, future, whiten(future, whiten(past, self.cross.T).T)
 
-        past, future, coupling = rarely("ill-conditioned", poor_past | poor_future, precise, plain)
-        squares, U = leading_eigenpairs(coupling @ coupling.T, rank)
-        return Canonical(past, future, coupling, jnp.sqrt(jnp.clip(squares, epsilon(U), None)), U)
+        return Canonical.of(
+            *rarely("ill-conditioned", poor_past | poor_future, precise, plain), rank
+        )
 
 
 class States(NamedTuple):

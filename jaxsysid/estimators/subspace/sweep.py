@@ -22,7 +22,7 @@ from ...windows.reading import windows_of
 from ..adequacy import explain_windows
 from ..sweeping import each_ridge, validation_data
 from .fit import choose_settings
-from .model import Observed, Settings, by_method, find_states, realise
+from .kernel import Observed, Settings, by_method, find_states, realise
 from .result import SubspaceFit
 from .states import Halves
 from .validation import HeldOut, cut

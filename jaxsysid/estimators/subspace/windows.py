@@ -8,7 +8,7 @@ from ...windows.covariance import Covariance, window_covariance
 from ...windows.moments import Moments
 from ...windows.reading import windows_of
 from ...windows.survey import Channels
-from .model import Observed, Settings
+from .kernel import Observed, Settings
 
 
 def measure(

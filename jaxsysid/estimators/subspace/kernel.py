@@ -12,19 +12,19 @@ from ...core.doubling import decays
 from ...core.record import Record
 from ...core.recursion import observability
 from ...core.result import Status, first_failure, seal
-from ...core.routes import rarely
+from ...core.routes import rarely, select
 from ...windows.covariance import Covariance
 from ...windows.layout import Layout
 from ...windows.survey import Channels
 from ..adequacy import window_failure
 from ..cca import canonical
-from ..growth import stabilise
 from .feedback import shows_feedback
 from .input_response import fit_response
 from .long_memory import steady_noise
 from .realisation import Equations, assemble, centred, shift_invariance
 from .result import SubspaceFit
 from .ssarx import Transition, ssarx_states
+from .stability import stabilise
 from .states import Halves, States
 
 _MOST_GROWTH = 30
@@ -72,8 +72,7 @@ def by_method[T](
 
 def _either[T](route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: T) -> T:
     """`rarely`, for a `rare` that is wrong for the members of a batch that do not need it."""
-    pick = partial(jnp.where, needed)
-    return rarely(route, needed, lambda: jax.tree.map(pick, rare(), usual), lambda: usual)
+    return rarely(route, needed, lambda: select(needed, rare(), usual), lambda: usual)
 
 
 def find_states(observed: Observed, ridge: Float[Array, ""], settings: Settings) -> States:

@@ -16,8 +16,9 @@ from ...windows.moments import Moments
 from ...windows.pooled import PooledWindows
 from ...windows.reading import windows_of
 from ...windows.survey import Channels
-from .operator import DMDFit, Operator
+from .operator import Operator
 from .regression import Regression, Samples, regress_tall
+from .result import DMDFit
 
 
 class Settings(NamedTuple):
@@ -71,12 +72,8 @@ def as_fit(
         u_offset=channels.mean[p:] if settings.center else None,
         P0=_state_in_operation(operator, windows) if windows.record.n_inputs else None,
     )
-    failures = {
-        Status.BAD_DATA: channels.unusable,
-        Status.NEGATIVE_RIDGE: ~(ridge >= 0),
-        Status.TOO_FEW_SAMPLES: pairs < 1,
-        Status.IMPRECISE: imprecise | channels.imprecise,
-    }
+    failures = channels.failures(ridge) | {Status.TOO_FEW_SAMPLES: pairs < 1}
+    failures[Status.IMPRECISE] |= imprecise & (pairs >= 1)
     return seal(DMDFit(model, first_failure(failures), K, settings.delays))
 
 
