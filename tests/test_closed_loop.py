@@ -88,3 +88,11 @@ def test_an_open_loop_is_never_taken_for_a_closed_one(kind, noise, radius):
     u = INPUTS[kind](rng.standard_normal(SAMPLES))
     y = signal.lfilter([0.5, 1, 0.3], np.poly(radius * np.exp([0.2j, -0.2j, -0.1])).real, u)
     assert fit(sid.Data(y / y.std() + noise * rng.standard_normal(SAMPLES), u)).method == "cca"
+
+
+@pytest.mark.parametrize("gain", [0, 0.01])
+def test_noise_that_the_plant_integrates_does_not_bend_its_gain(gain):
+    plant = sid.StateSpace(A=[[1.0]], B=[[1.0]], C=[[1.0]])
+    for rng in map(np.random.default_rng, range(4)):
+        data = closed_loop(plant, np.array([[gain]]), rng.standard_normal((SAMPLES, 1)), rng)
+        assert_allclose(pole_and_gain(fit(data)), (1, 1), atol=0.07)

@@ -292,3 +292,37 @@ def test_importing_loads_no_optional_library():
     code = f"import sys, jaxsysid; print({optional} & set(sys.modules))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "set()"
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_coming_inputs_follow_the_history_in_a_table_without_times(library):
+    model = sid.StateSpace(A=0.5, B=1, C=1, R=1, output_names="y", input_names="u")
+    table = library.DataFrame({"y": Y[:, 0], "u": U[:, 0]})
+    expected = sid.forecast(model, sid.Data(Y[:80, 0], U[:80]), 5, u=U[80:85]).mean
+    for coming in (table, table[80:], library.DataFrame({"u": U[80:, 0]})):
+        assert_allclose(sid.forecast(model, table[:80], 5, u=coming).mean, expected)
+
+
+def test_a_history_that_has_lost_its_times_cannot_be_placed_among_the_inputs():
+    model = sid.StateSpace(A=0.5, B=1, C=1, R=1, output_names="y", input_names="u")
+    table = pd.DataFrame({"y": Y[:, 0], "u": U[:, 0]}, HOURS)
+    history = jax.tree.map(np.copy, sid.Data(table[:80], input_names="u"))
+    with pytest.raises(ValueError, match="lost its times"):
+        sid.forecast(model, history, 5, u=table)
+    expected = sid.forecast(model, table[:80], 5, u=table).mean
+    assert_allclose(sid.forecast(model, history, 5, u=table[80:85]).mean, expected)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_cca_takes_every_column_and_pairs_the_rows_as_they_stand(library):
+    table = library.DataFrame({"a": Y[:, 0], "year": np.arange(N) + 1600.0})
+    values = np.asarray(table)
+    expected = sid.cca(values[:-1], values[1:], rank=2).correlations
+    assert_allclose(sid.cca(table[:-1], table[1:], rank=2).correlations, expected)
+
+
+def test_a_sampled_record_has_the_labels_of_its_model():
+    model = sid.StateSpace(A=0.5, B=1, C=1, dt=0.1, output_names="level", time_unit="s")
+    record = sid.datasets.sample(model, 50, u=sid.Data(Y, U))
+    assert record.labels == model.labels
+    assert_equal(record.u, U[:50])

@@ -181,3 +181,28 @@ def test_a_long_record_has_the_likelihood_and_forecast_of_a_plain_filter(rng, ou
     assert_allclose(sid.forecast(model, data, 1, u=[0]).mean[0], C @ x, atol=1e-8)
     quiet = signal.dlsim((A, B, C, D, 1), data.u, x0=x)[1]
     assert_allclose(sid.simulate(model, data.u, x0=x), quiet, atol=1e-10)
+
+
+def test_a_free_decay_is_followed_from_its_first_sample(rng):
+    decay = 100 * 0.99 ** np.arange(300)
+    model, y = sid.StateSpace(A=0.99, C=1, Q=1e-4, R=1), decay + rng.standard_normal(300)
+    assert_allclose(sid.kalman_smoother(model, y).mean[:, 0], decay, atol=0.5)
+
+
+@pytest.mark.slow
+def test_a_missing_white_input_is_marginalised_like_state_noise(rng):
+    # The reference takes the input for a second output, of a state that nothing predicts.
+    u = rng.standard_normal(2000)
+    u = (u - u.mean()) / u.std()
+    model = sid.StateSpace(A=0.9, B=1, C=1, D=0.5, Q=0.01, R=0.01)
+    y = sid.datasets.sample(model, 2000, u=u).y[:, 0]
+    u[100:110] = u[500::50] = y[100:110] = np.nan
+    joint = sid.StateSpace(
+        A=[[0.9, 1], [0, 0]], C=[[1, 0.5], [0, 1]], Q=np.diag([0.01, 1]), R=[0.01, 1e-8]
+    )
+    ours, exact = (
+        sid.kalman_smoother(model, sid.Data(y, u)),
+        sid.kalman_smoother(joint, np.c_[y, u]),
+    )
+    assert_allclose(ours.std[50:, 0], exact.std[50:, 0], rtol=0.1)
+    assert np.all(np.abs(ours.mean[50:, 0] - exact.mean[50:, 0]) < 0.3 * exact.std[50:, 0])

@@ -223,3 +223,13 @@ def test_bad_input_is_explained(settings, message):
 def test_only_the_likelihood_gives_error_bars():
     with pytest.raises(ValueError, match='objective="likelihood"'):
         simulation(GUESS, draw()).modes()
+
+
+def test_a_record_that_starts_far_from_rest_does_not_swell_the_noise():
+    plant = sid.datasets.random_system(2, 2, radius=0.9, noise=0.01)
+    y = sid.simulate(plant, steps=SAMPLES, x0=[5.0, -3.0], key=jax.random.key(0))
+    start = sid.fit_subspace(y, order=2, horizon=5).model
+    refined = sid.refine(start, y).model
+    rest = sid.datasets.sample(plant, 200).y
+    assert_allclose(sid.forecast(refined, rest, 1).std, sid.forecast(plant, rest, 1).std, rtol=0.1)
+    assert sid.log_likelihood(refined, y) > sid.log_likelihood(start, y)

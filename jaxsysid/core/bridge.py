@@ -13,13 +13,19 @@ def bridge(x: Float[Array, "time channels"]) -> Float[Array, "time channels"]:
     That interpolates a smooth channel and gives a white one its mean. Plain interpolation would
     invent input that the plant never saw, and bias the gain.
     """
+    return bridge_with_doubt(x)[0]
+
+
+def bridge_with_doubt(x: Float[Array, "time channels"]) -> tuple[Array, Array]:
+    """`bridge`, and the variance of a white noise that adds up to about as much as its errors."""
     if x.size == 0:
-        return x
+        return x, x
     seen = jnp.isfinite(x)
     mean = _average(jnp.where(seen, x, 0), seen)
     z = jnp.where(seen, x - mean, 0)
     steps = jnp.where(seen[1:] & seen[:-1], jnp.diff(z, axis=0), 0)
-    roughness = _average(steps**2, seen[1:] & seen[:-1]) / positive_or_one(_average(z**2, seen))
+    variance = _average(z**2, seen)
+    roughness = _average(steps**2, seen[1:] & seen[:-1]) / positive_or_one(variance)
     correlation = jnp.clip(1 - roughness / 2, 1e-3, 1 - 1e-4)
 
     time = jnp.arange(len(x), dtype=jnp.int32)[:, None]
@@ -33,7 +39,12 @@ def bridge(x: Float[Array, "time channels"]) -> Float[Array, "time channels"]:
 
     (a, left), (b, right) = neighbour(before), neighbour(after)
     guess = (a * (1 - b**2) * left + b * (1 - a**2) * right) / (1 - (a * b) ** 2)
-    return jnp.where(seen, x, mean + guess)
+    doubt = variance * (1 - a**2) * (1 - b**2) / (1 - (a * b) ** 2)
+    # So many neighbouring errors are alike.
+    alike = jnp.minimum(
+        0.75 * (after - before).astype(x.dtype) - 0.5, (1 + correlation) / (1 - correlation)
+    )
+    return jnp.where(seen, x, mean + guess), jnp.where(seen, 0, doubt * alike)
 
 
 def _average(values: Array, seen: Array) -> Array:

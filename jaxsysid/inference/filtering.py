@@ -36,12 +36,18 @@ def start_matters(reach: Float[Array, "n n"]) -> Bool[Array, ""]:
     return any_in_batch(jnp.max(jnp.abs(reach)) > epsilon(reach))
 
 
+def has_gaps(y: Array, doubt: Array | None) -> Bool[Array, ""]:
+    """Whether an output is missing, or an input is a guess."""
+    return jnp.isnan(y).any() | (doubt is not None and doubt.any())
+
+
 def cut(trial: Trial) -> Trial:
     """A trial as a stack of pieces."""
     size = len(trial.y)
     length = BLOCK * -(-size // (BLOCK * max(math.isqrt(size) // 4, 1)))
     lengths = jnp.clip(trial.length - jnp.arange(0, size, length), 0, length)
-    return Trial(in_blocks(trial.y, length), in_blocks(trial.u, length), lengths)
+    y, u, doubt = jax.tree.map(partial(in_blocks, block=length), (trial.y, trial.u, trial.doubt))
+    return Trial(y, u, lengths, doubt)
 
 
 class Run(NamedTuple):
@@ -57,7 +63,9 @@ def run_filter(filter: Filter, x0: Array, piece: Trial) -> Run:
     P_steady = filter.steady.P
     settled = 512 * epsilon(x0) * jnp.maximum(jnp.maximum(P_steady, filter.model.Q).max(), 1)
 
-    def constant(state: Gaussian, y: Array, u: Array, real: Array) -> tuple[Gaussian, Step]:
+    def constant(
+        state: Gaussian, y: Array, u: Array, real: Array, _: Array | None
+    ) -> tuple[Gaussian, Step]:
         states, step = steady_steps(filter, state.mean, y, u)
         P, J, F = (jnp.broadcast_to(M, (BLOCK, *M.shape)) for M in (step.P, step.J, step.F))
         live = real[0]
@@ -75,9 +83,9 @@ def run_filter(filter: Filter, x0: Array, piece: Trial) -> Run:
     @jax.checkpoint
     def advance(summary: Summary, samples: tuple) -> tuple[Summary, tuple[Step, Array]]:
         x, P, before, energy = summary
-        y, _, real = samples
+        y, _, real, doubt = samples
         unsettled = jnp.max(jnp.abs(P - P_steady)) > settled
-        irregular = any_in_batch(real[0] & (unsettled | jnp.isnan(y).any() | ~real[-1]))
+        irregular = any_in_batch(real[0] & (unsettled | has_gaps(y, doubt) | ~real[-1]))
         state, steps = lax.cond(irregular, varying, constant, Gaussian(x, P), *samples)
         matters = start_matters(before.reach * real[0])
         evidence = lax.cond(matters, remember, lambda same, _: same, before, steps)
@@ -87,7 +95,9 @@ def run_filter(filter: Filter, x0: Array, piece: Trial) -> Run:
         )
 
     first = Summary(x0, P_steady, Evidence.none(P_steady), jnp.zeros((), x0.dtype))
-    blocks = tuple(in_blocks(x, BLOCK) for x in (piece.y, piece.u, piece.is_real))
+    blocks = jax.tree.map(
+        partial(in_blocks, block=BLOCK), (piece.y, piece.u, piece.is_real, piece.doubt)
+    )
     summary, (steps, reach) = lax.scan(advance, first, blocks)
     return Run(summary, steps, reach)
 
@@ -117,7 +127,7 @@ def by_route(with_gaps: Callable, complete: Callable, trials: Trial, *stacks: Py
     """Call the function that the data needs on each trial, and its entry of each stack."""
     return rarely(
         "gaps",
-        jnp.isnan(trials.y).any(),
+        has_gaps(trials.y, trials.doubt),
         lambda: each_trial(with_gaps, *stacks, trials),
         lambda: each_trial(complete, *stacks, trials),
     )

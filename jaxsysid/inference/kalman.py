@@ -19,9 +19,9 @@ from ..core.printing import Printable
 from ..core.routes import rarely
 from .filtering import by_route, each_sample
 from .smoothing import Adjoint, conditioned, smooth_complete, smooth_with_gaps
-from .start import Evidence, Gaussian, Start, checked_start, given_start
+from .start import Evidence, Gaussian, Start, checked_start, given_start, plausible_start
 from .steps import Filter, Step, absorb
-from .trials import Trial, data_for, deviations, run_on_trials
+from .trials import Trial, data_for, deviations, each_trial, run_on_trials
 
 
 class States(Printable):
@@ -50,9 +50,11 @@ def kalman_filter(model: StateSpace, data: Any, *, x0: Any = None, P0: Any = Non
 
     Args:
         model: The model.
-        data: The record. Any output may be missing at any sample.
+        data: The record. Any output may be missing at any sample. A missing input is guessed, and
+            the doubt about it counts as noise.
         x0: The mean of the first state, before its sample is seen; by default zero.
-        P0: Its covariance; by default the stationary one, or diffuse if the model is not stable.
+        P0: Its covariance; by default the stationary one. It is diffuse if the model is not stable,
+            or if the first samples lie 30 standard deviations outside that.
 
     Returns:
         `States`, or a list of them for a list of trials.
@@ -98,9 +100,15 @@ def _states(
     filter = Filter.of(model)
     start, unit = given_start(filter.model, filter.unit, x0, P0), filter.unit
 
+    def start_of(trial: Trial) -> Start:
+        if x0 is not None or P0 is not None:
+            return start
+        # These results are exact under the model, which only the impossible may overrule.
+        return plausible_start(filter.model, start, trial, sigmas=30)
+
     def of_stack(measured: Trial) -> States:
         trials = deviations(model, measured)
-        starts = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(trials.y), *x.shape)), start)
+        starts = each_trial(start_of, trials)
         (mean, cov), later = method(filter, starts, trials)
 
         def filled() -> Array:

@@ -18,7 +18,7 @@ from .trials import Trial, data_for, deviations, each_trial, run_on_trials
 
 
 def log_likelihood(model: Any, data: Any, *, x0: Any = None, P0: Any = None) -> Float[Array, ""]:
-    """`log p(y | u)`, exactly, summed over the trials. Gaps are marginalised.
+    """`log p(y | u)`, exactly, summed over the trials. Missing outputs are marginalised.
 
     A stable model starts from its stationary distribution. Any other starts diffuse, and its
     likelihood is that of the later samples given the first few: those that it takes to measure
@@ -53,11 +53,20 @@ def _scalar(value: Any) -> Any:
 
 
 def likelihood(
-    model: StateSpace, stacks: list[Trial], x0: Array | None = None, P0: Array | None = None
+    model: StateSpace,
+    stacks: list[Trial],
+    x0: Array | None = None,
+    P0: Array | None = None,
+    widening: Array | None = None,
 ) -> Float[Array, ""]:
-    """The kernel of `log_likelihood`. Its rare routes are "gaps", "far start" and "diffuse"."""
+    """The kernel of `log_likelihood`. Its rare routes are "gaps", "far start" and "diffuse".
+
+    `widening` is added to the covariance of the first state.
+    """
     filter = Filter.of(model)
     start = given_start(filter.model, filter.unit, x0, P0)
+    if widening is not None:
+        start = start._replace(cov=start.cov + widening / jnp.outer(filter.unit, filter.unit))
 
     def energy(trials: Trial) -> Array:
         far = _far_from_rest(filter, trials)
@@ -117,14 +126,14 @@ def _energy_with_gaps(filter: Filter, start: Start, far: Array, trial: Trial) ->
 def _energy_of_first_samples(filter: Filter, start: Start, trial: Trial) -> Array:
     """Of the samples that a diffuse likelihood is conditioned on."""
     model, most = filter.model, 8 * filter.model.order + 16
-    y, u = trial.y[:most], trial.u[:most]
+    y, u, doubt = jax.tree.map(lambda x: x[:most], (trial.y, trial.u, trial.doubt))
     measured = jnp.sum(~jnp.isnan(y), axis=1)
     wanted = trial.is_real[:most] & (jnp.cumsum(measured) - measured < model.order)
     prior = start.cov - filter.steady.P
 
     def from_anchor(anchor: Array, _: None) -> tuple[Array, Array]:
         state = Gaussian(anchor, filter.steady.P)
-        state, steps = lax.scan(partial(varying_step, model), state, (y, u, wanted))
+        state, steps = lax.scan(partial(varying_step, model), state, (y, u, wanted, doubt))
         evidence = lax.scan(absorb, Evidence.none(prior), steps)[0]
         shift = Gaussian(start.mean - anchor, prior)
         energy = leap(Summary(*state, evidence, steps.energy.sum()), shift)[1].energy

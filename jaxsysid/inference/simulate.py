@@ -93,8 +93,11 @@ def coming_inputs(model: Model, u: Any, steps: int | None, history: Data | None 
                 "all."
             )
         repeats = count // len(trials)
-        starts = map(_first_coming_row, timelines * repeats, history.timelines)
-        trials = [trial[i:] for trial, i in zip(trials * repeats, starts, strict=True)]
+        trials, timelines = trials * repeats, timelines * repeats
+        if history.labels.index_step and not history.timelines[0]:
+            _refuse_unplaced(timelines, steps)
+        starts = map(_first_coming_row, trials, timelines, history.trials, history.timelines)
+        trials = [trial[i:] for trial, i in zip(trials, starts, strict=True)]
 
     for trial in trials:
         if trial.shape[1] != model.n_inputs or len(trial) < (steps or 0):
@@ -131,10 +134,31 @@ def _as_inputs(model: Model, u: Any, steps: int | None) -> Data:
     )
 
 
-def _first_coming_row(coming: Timeline | None, past: Timeline | None) -> int:
-    """The row of the inputs that follows the history: by time, if both tell it."""
-    if not coming or not past or coming.counts_rows or past.counts_rows:
+def _refuse_unplaced(timelines: list[Timeline | None], steps: int | None) -> None:
+    if any(times and not times.counts_rows and len(times) != steps for times in timelines):
+        raise ValueError(
+            "history has lost its times in jit, vmap or a tree map, so nothing says where in u the "
+            f"forecast starts. Pass just the {steps} coming rows of u."
+        )
+
+
+def _row_after(u: Any, rows: Timeline, past_u: Any, past_rows: Timeline) -> int:
+    """Row numbers may start afresh, so they count only where they number the same inputs."""
+    last = rows.find(past_rows.times[-1], None)
+    if last is None or is_traced(past_u):
         return 0
+    shared = min(last + 1, len(past_u))
+    same = np.array_equal(u[last + 1 - shared : last + 1], past_u[-shared:], equal_nan=True)
+    # A steady input agrees with itself anywhere.
+    return last + 1 if same and last + 1 < len(u) and np.any(past_u[-shared:] != past_u[-1]) else 0
+
+
+def _first_coming_row(u: Any, coming: Timeline | None, before: tuple, past: Timeline | None) -> int:
+    """The row of the inputs that follows the history, if both are frames that tell it."""
+    if not coming or not past or coming.counts_rows != past.counts_rows:
+        return 0
+    if coming.counts_rows:
+        return _row_after(u, coming, before[1], past)
     refuse_other_clock(past, coming, "history", "u")
     step = past.step or coming.step
     if step is None:

@@ -69,12 +69,12 @@ def given_start(model: StateSpace, unit: Array, x0: Array | None, P0: Array | No
     return start if x0 is None else start._replace(mean=x0 / unit)
 
 
-def plausible_start(model: StateSpace, start: Start, trial: Trial) -> Start:
-    """Go diffuse if the first samples lie far outside the start, as in a free decay."""
+def plausible_start(model: StateSpace, start: Start, trial: Trial, sigmas: float = 5) -> Start:
+    """Go diffuse if the first samples lie this far outside the start, as in a free decay."""
     expected = jnp.sum((model.C @ start.cov) * model.C, axis=1) + variances(model.R)
     first = (trial.y - trial.u @ model.D.T)[: model.order]
     surprise = lax.stop_gradient(jnp.mean(jnp.where(jnp.isnan(first), 0, first) ** 2 / expected))
-    return _or_diffuse(model, start, surprise > 25)
+    return _or_diffuse(model, start, surprise > sigmas**2)
 
 
 def samples_to_set_state(model: Model) -> int:

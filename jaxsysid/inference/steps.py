@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ..core.calls import replace
 from ..core.doubling import finite_gramian
 from ..core.lifting import Lifted, block_length
 from ..core.linalg import cholesky, epsilon, identity, inverse_factor, symmetric, transposed, whiten
@@ -103,9 +104,16 @@ def _by_lifting(filter: Filter, x0: Array, trial: Trial, length: int) -> tuple[A
 
 
 def varying_step(model: StateSpace, state: Gaussian, sample: tuple) -> tuple[Gaussian, Step]:
-    """Filter one sample `(y, u, real)`, which may have gaps. Padding changes nothing."""
-    y, u, real = sample
+    """Filter one sample `(y, u, real, doubt)`, which may have gaps. Padding changes nothing."""
+    y, u, real, doubt = sample
     many_outputs = model.R.ndim == 1 and model.n_outputs > 2 * model.order
+    if doubt is not None:
+        B, D = model.B * doubt, model.D * doubt
+        model = replace(model, Q=model.Q + B @ model.B.T)
+        if many_outputs:  # No square array of them may be formed.
+            model = replace(model, R=model.R + jnp.sum(D * model.D, axis=1))
+        else:
+            model = replace(model, R=full(model.R) + D @ model.D.T, S=model.S + B @ model.D.T)
     update = _update_over_states if many_outputs else _update_over_outputs
     (x, P), step = update(model, *state, y - model.D @ u, ~jnp.isnan(y) & real)
     following = Gaussian(jnp.where(real, x + model.B @ u, state[0]), jnp.where(real, P, state[1]))

@@ -1,6 +1,7 @@
 """Trials stacked for `vmap`, as the inference kernels read them, and their results unstacked."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from ..core.bridge import bridge
+from ..core.bridge import bridge_with_doubt
 from ..core.calls import known_complete, run
 from ..core.data import Data, as_data, refuse_empty_channels, refuse_infinities
 from ..core.labels import Labels, combined
 from ..core.model import Model, unlabelled
 from ..core.record import join, padded_length
-from ..core.routes import rarely
+from ..core.routes import is_compiled, rarely
 
 
 class Trial(NamedTuple):
@@ -23,6 +24,9 @@ class Trial(NamedTuple):
     y: Float[Array, "*stack time outputs"]
     u: Float[Array, "*stack time inputs"]
     length: Int[Any, "*stack"]
+    doubt: Float[Array, "*stack time inputs"] | None = (
+        None  # The variance of inputs that are guessed.
+    )
 
     @property
     def is_real(self) -> Bool[Array, "*stack time"]:
@@ -160,13 +164,14 @@ def _on_lone_trial(
 def deviations(model: Model, trials: Trial) -> Trial:
     """Take the offsets off a stack of trials, and bridge the gaps in its inputs."""
     real = trials.is_real[..., None]
-    u = trials.u - model.u_offset
+    u, doubt = trials.u - model.u_offset, None
     if model.n_inputs:
         measured = jnp.where(real, u, jnp.nan)
-        u = rarely("gaps", jnp.isnan(u).any(), lambda: jax.vmap(bridge)(measured), lambda: u)
-    return Trial(
-        jnp.where(real, trials.y - model.y_offset, 0), jnp.where(real, u, 0), trials.length
-    )
+        bridged = partial(jax.vmap(bridge_with_doubt), measured)
+        u, doubt = rarely("gaps", jnp.isnan(u).any(), bridged, lambda: (u, jnp.zeros_like(u)))
+        doubt = jnp.where(real, doubt, 0) if is_compiled("gaps") else None
+    y = jnp.where(real, trials.y - model.y_offset, 0)
+    return Trial(y, jnp.where(real, u, 0), trials.length, doubt)
 
 
 def each_trial(function: Callable, *stacks: PyTree) -> PyTree:

@@ -178,7 +178,7 @@ class Mixture(Model):
 
 def standardised(model: Mixture, trials: Trial) -> Trial:
     """A stack of `deviations` as the blend reads them. The padding becomes a gap in the outputs."""
-    y, u, length = trials
+    y, u, length, _ = trials
     y = jnp.where(trials.is_real[..., None], y / model.y_scale, jnp.nan)
     return Trial(y, u / model.u_scale, length)
 

@@ -113,13 +113,17 @@ def _operating_covariance(model: StateSpace, stacks: list[Trial]) -> Float[Array
 class Likelihood(ModelLoss):
     """The negative log-likelihood of one measured value."""
 
+    # Of the first state's covariance, for a record that starts far from rest.
+    widening: Float[Array, "n n"] | None = None
+
     @property
     def values(self) -> Scalar:
         """How many were measured."""
         return total([seen(trials) for trials in self.stacks]).sum().astype(self.stacks[0].y.dtype)
 
     def measure(self, model: StateSpace) -> tuple[Scalar, None]:
-        return self.of_measure(likelihood(self.with_start(model), self.stacks)), None
+        measure = likelihood(self.with_start(model), self.stacks, widening=self.widening)
+        return self.of_measure(measure), None
 
     def of_measure(self, measure: Array) -> Scalar:
         return -measure / self.values

@@ -1,16 +1,20 @@
 """From a model and a record to a loss and its start. A start that is far off is mended first."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..core.doubling import radius, radius_tolerance
 from ..core.linalg import psd_factor
 from ..core.model import StateSpace
 from ..core.result import Status, first_failure
+from ..core.routes import rarely
 from ..inference.score import scored
-from ..inference.trials import Trial, deviations, seen, total
+from ..inference.start import Start, plausible_start
+from ..inference.trials import Trial, deviations, each_trial, seen, total
 from .coordinates import (
     NOISE,
     Coordinates,
@@ -83,7 +87,9 @@ def prepare(
     coordinates = Coordinates(model, units, knee, feedthrough, noise, moving)
 
     loss: ModelLoss = Likelihood(coordinates, stacks)
-    if objective != "likelihood":
+    if objective == "likelihood" and "P0" in free:
+        loss = Likelihood(coordinates, stacks, _widening(model, stacks, units, rho))
+    elif objective != "likelihood":
         counted = [scored(model, trials, steps) for trials in stacks]
         shared = coordinates, stacks, counted, relative_weights(stacks, counted, y.std > 0)
         loss = SimulationError(*shared, 0 * rho) if steps is None else ForecastError(*shared, steps)
@@ -98,6 +104,27 @@ def prepare(
     if objective != "likelihood":
         tolerance = jnp.full_like(tolerance, _NEGLIGIBLE_SHARE)
     return Prepared(loss, start, values, tolerance, ~mended, settles, failure)
+
+
+def _widening(model: StateSpace, stacks: list[Trial], units: Units, rho: Array) -> Array:
+    """Room for first states that lie far outside the usual ones, as in a free decay.
+
+    Without it, the likelihood would swell the noise until they are usual.
+    """
+    model, stacks, units = lax.stop_gradient((model, stacks, units))
+    stacks, cov = [deviations(model, trials) for trials in stacks], units.x @ units.x.T
+    usual = Start(cov[0], cov if model.P0 is None else model.P0, jnp.array(False))
+    surprises = [each_trial(partial(plausible_start, model, usual), s).diffuse for s in stacks]
+    far = jnp.concatenate(surprises).any() & (rho < 1)
+
+    def room() -> Array:
+        predictor = Predictor.of(model)
+        first = jnp.concatenate([predicted(model, predictor, s).x[:, 0] for s in stacks])
+        return jnp.where(
+            far, first.T @ first / len(first) + jnp.mean((first @ units.per_x.T) ** 2) * cov, 0
+        )
+
+    return rarely("far start", far, room, lambda: jnp.zeros_like(cov))
 
 
 def _noise(

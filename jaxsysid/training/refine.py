@@ -32,6 +32,9 @@ def refine(
     covariances stay positive semidefinite. As in `score`, a simulation without inputs means a
     forecast of one step. A step of the default optimiser costs `O(samples order^2 + parameters^3)`.
 
+    A `Mixture` has its own defaults, and held-out data restrains it, so its error on `data` itself
+    may rise: see the manual's page on mixtures.
+
     Args:
         model: The start, such as `fit_subspace(...).model`.
         data: The record, which may have trials and gaps.

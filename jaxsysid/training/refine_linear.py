@@ -55,6 +55,9 @@ def refine_linear(
 
     ruled_out = ("gaps",) * known_complete(data.y) + ("diffuse",) * _certainly(prepared.settles)
     loss: Any = replace(prepared.loss, ruled_out=ruled_out)
+    widening = getattr(loss, "widening", None)
+    if widening is not None and _certainly(~widening.any()):
+        loss, widening = replace(loss, widening=None), None
     curved = optimizer is None and _curvature_side(model, prepared.start, steps) <= MOST_CURVED
     start = prepared.start
     if curved and (steps or 1) > 1 and _certainly(~model.S.any()):
@@ -80,6 +83,9 @@ def refine_linear(
     else:
         refined = run(model_at, loss, descent.parameters, recalibrate=objective == "forecast")
         refined = _with_likeliest(noise, refined, data, moving) if noise else refined
+    # Under a transformation, the values cannot decide whether the model gets a P0.
+    if widening is not None and not (refined.P0 is None and is_traced(widening)):
+        refined = run(_with_wider_start, refined, widening)
 
     judged = None
     if objective != "simulation" or not _certainly(prepared.as_given):
@@ -153,6 +159,13 @@ def model_at(loss: ModelLoss, parameters: Parameters, *, recalibrate: bool) -> S
         return model
 
 
+def _with_wider_start(model: StateSpace, widening: Array | float) -> StateSpace:
+    P0 = model.P0
+    if P0 is None:
+        P0 = lyapunov(jnp.where(decays(model.A), model.A, 0), model.Q)
+    return replace(model, P0=P0 + widening)
+
+
 def _judge(model: StateSpace, data: Data, objective: str, steps: int | None) -> Array:
     """The objective, as a caller would measure it."""
     return (
@@ -176,10 +189,10 @@ def _choose(
     better = (descent.steps > 0) & jnp.isfinite(last) & ~too_little
 
     def start_or_refined() -> StateSpace:
-        R, P0 = full(given.R) if refined.R.ndim == 2 else given.R, given.P0
-        if P0 is None and refined.P0 is not None:
-            P0 = lyapunov(jnp.where(decays(given.A), given.A, 0), given.Q)
-        return select(better, refined, replace(given, R=R, P0=P0))
+        start = given if refined.P0 is None else _with_wider_start(given, 0)
+        return select(
+            better, refined, replace(start, R=full(start.R)) if refined.R.ndim == 2 else start
+        )
 
     model = rarely("no gain", ~better, start_or_refined, lambda: refined)
     code = jnp.where(prepared.failure > 0, prepared.failure, descent.code)

@@ -23,11 +23,12 @@ from .input_response import fit_response
 from .long_memory import steady_noise
 from .realisation import Equations, assemble, centred, shift_invariance
 from .result import SubspaceFit
+from .slow_noise import follows_noise
 from .ssarx import Transition, ssarx_states
 from .stability import stabilise
 from .states import Halves, States
 
-_MOST_GROWTH = 30
+_MOST_GROWTH = 30  # A simulation that grows more than this drowns what the inputs do.
 
 
 class Settings(NamedTuple):
@@ -158,13 +159,12 @@ def _equations(
             return centred(A, A[:, :0], C, C[:, :0], states.map, moments, layout)
         if record is None:
             return regressed(step())
-        B, D, _ = fit_response(A, C, record, channels, run_length, fits_D)
-        equations = Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m])
-        if not isinstance(run_length, jax.Array):  # Growth is ruled out.
-            return equations
-        # A simulation that grows this much drowns what the inputs do.
-        grows = ~decays(A, _MOST_GROWTH ** (1 / record.longest))
-        return _either("unstable", grows, lambda: regressed(step()), equations)
+        B, D, error = fit_response(A, C, record, channels, run_length, fits_D)
+        equations, other = Equations(A, B[:, :m], C, D[:, :m], B[:, m], D[:, m]), regressed(step())
+        drowned = follows_noise(equations, other, error, states, moments, layout)
+        if isinstance(run_length, jax.Array):  # Otherwise growth is ruled out.
+            drowned |= ~decays(A, _MOST_GROWTH ** (1 / record.longest))
+        return select(drowned, other, equations)
 
     def closed_loop() -> tuple[Equations, Array, Array]:
         transition = step()
