@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import equinox as eqx
@@ -62,7 +63,7 @@ def run[T](
     with jax.enable_x64(dtype is _DOUBLE), jax.core.eval_context(), quiet_blas(side):
         while True:
             result, missed = _lean_program(kernel, settings, dtype, routes, structure, leaves)
-            needed = {route for route, flag in missed.items() if np.asarray(flag)}
+            needed = {r for names, flags in missed.items() for r in compress(names, np.array(flags))}
             if not needed:
                 to_host = partial(np.array, copy=copy or None)
                 return result if dtypes else jax.tree.map(to_host, result)
@@ -141,10 +142,12 @@ def _lean_program(
     routes: frozenset[str],
     structure: Any,
     leaves: list,
-) -> tuple[Any, dict[str, Array]]:
+) -> tuple[Any, dict[tuple[str, ...], Array]]:
     args = jax.tree.unflatten(structure, leaves)
     with jax.default_matmul_precision("highest"), only_routes(routes) as missed:
-        return kernel(*_cast(args, dtype), **dict(settings)), missed
+        result = kernel(*_cast(args, dtype), **dict(settings))
+    # In one array, since each would take its own trip to the host.
+    return result, {tuple(missed): jnp.stack([*missed.values()])} if missed else {}
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -135,7 +135,8 @@ def penalty(name: str, value: Any, ndim: int = 0) -> Any:
 
 def choice(name: str, value: Any, options: tuple) -> Any:
     """Check that a setting is one of `options`."""
-    if is_traced(value) or np.ndim(value) or value not in options:
+    plain = value is None or type(value) in (str, bool)
+    if (not plain and (is_traced(value) or np.ndim(value))) or value not in options:
         raise ValueError(f"{name}={value!r} is not known. Pass one of {options}, as a constant.")
     return options[options.index(value)]
 

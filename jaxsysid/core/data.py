@@ -45,9 +45,6 @@ class Data(printing.Printable, Labelled):
     labels: Labels = eqx.field(static=True)
     _timelines: Timelines = Timelines()
 
-    # Equinox's lookup, which makes methods pytrees, would be a third of a small call's overhead.
-    __getattribute__ = object.__getattribute__
-
     def __init__(
         self,
         y: Any,

@@ -22,6 +22,9 @@ class Printable(eqx.Module):
     batched and traced ones too: formatting, shortening and escaping all happen here.
     """
 
+    # Equinox's lookup, which makes methods pytrees, would be a third of a small call's overhead.
+    __getattribute__ = object.__getattribute__
+
     def _facts(self) -> dict[str, Any]:
         """One line each. By default, the public fields."""
         return public_fields(self)

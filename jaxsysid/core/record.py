@@ -1,6 +1,7 @@
 """`Record`: the trials of a `Data` laid end to end, as the estimators' kernels read them."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -70,7 +71,7 @@ def pack(data: Data, *, pad: bool = True) -> Record:
     """Lay the trials end to end. With `pad`, NumPy records of similar length share one shape."""
     ys, us = zip(*data.trials, strict=True)
     lengths, channels = data.lengths, data.n_outputs + data.n_inputs
-    ends: Any = np.array(lengths).cumsum(dtype=np.int32)
+    ends: Any = np.array([*accumulate(lengths)], np.int32)
     size = sum(lengths)
     on_host = not any(isinstance(x, jax.Array) for x in ys + us)
     if pad := pad and on_host and size * channels <= _PADDING_LIMIT:

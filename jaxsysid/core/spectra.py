@@ -12,7 +12,7 @@ from .linalg import epsilon, positive_or_one, probe, symmetric
 from .routes import rarely
 
 _GUARD_VECTORS = 8
-_ROUNDS = 16
+_ROUNDS, _DEGREE = 16, 5
 
 
 @jax.custom_jvp
@@ -88,21 +88,26 @@ def _iterate(a: Array, rank: int) -> tuple[Array, Array, Bool[Array, ""]]:
         # The floor bounds the polynomial's growth, so that the weak vectors keep their digits.
         edge = jnp.maximum(values[-1], eps**0.125 * values[0]) / 2 + jnp.finfo(a.dtype).tiny
         older, newer = vectors, image / edge - vectors
-        for _ in range(4):
+        for _ in range(_DEGREE - 1):
             older, newer = newer, 2 * (a @ newer / edge - newer) - older
         block = jnp.linalg.qr(newer)[0]
         image = a @ block
         values, rotation = eigh(block.T @ image)
         vectors, image = block @ rotation, image @ rotation
         residual = jnp.max(jnp.abs(image - vectors * values)[:, :rank])
-        return values, vectors, image, residual > 32 * eps * values[0], rounds + 1
+        return values, vectors, image, residual / (32 * eps * positive_or_one(values[0])), rounds + 1
+
+    def worth_going_on(state: tuple) -> Array:
+        values, *_, excess, rounds = state
+        gap = jnp.maximum(values[rank - 1] / positive_or_one(values[-1]), 1)
+        reach = _DEGREE * jnp.arccosh(2 * gap - 1) * (_ROUNDS - rounds)  # Of the polynomials left.
+        return (excess > 1) & (rounds < _ROUNDS) & ((rounds < 3) | (jnp.log(excess) < reach))
 
     start = probe((len(a), rank + _GUARD_VECTORS), a)
     guess = jnp.full(start.shape[1], jnp.diag(a).mean())
-    values, vectors, _, unfinished, _ = lax.while_loop(
-        lambda state: state[3] & (state[4] < _ROUNDS), improve, (guess, start, a @ start, True, 0)
-    )
-    return values[:rank], fix_signs(vectors[:, :rank]), jnp.logical_not(unfinished)
+    first = guess, start, a @ start, jnp.array(jnp.inf, a.dtype), 0
+    values, vectors, _, excess, _ = lax.while_loop(worth_going_on, improve, first)
+    return values[:rank], fix_signs(vectors[:, :rank]), ~(excess > 1)
 
 
 @_iterate.defjvp

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ..core.routes import any_in_batch
 from ..core.linalg import positive_or_one
 from ..core.record import Record
 
@@ -37,4 +38,7 @@ def stability_costs_too_much(error_ratio: Float[Array, ""], record: Record) -> A
     """Whether the record swells, and a stable model errs `error_ratio` times more because of it."""
     # A lightly damped plant swells threefold by chance, so the less swell, the more error it takes.
     errors, swells = jnp.array([(1.3, 10), (2, 4), (5, 2), (30, 1.2)]).T
-    return jnp.any((error_ratio > errors) & (swell(record) > swells))
+    costly = error_ratio > errors
+    return lax.cond(
+        any_in_batch(costly.any()), lambda: jnp.any(costly & (swell(record) > swells)), costly.any
+    )

@@ -1,6 +1,7 @@
 """Lag sums `sum_t z[t] z[t + lag]'` of a long record, read in chunks that stay in the cache."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from ..core.routes import any_in_batch
 Reader = Callable[[Int[Array, "*shape"]], Float[Array, "*shape channels"]]
 
 _DIRECT_LAGS = 6  # Up to here, one product a lag beats the Fourier transform.
+_MANY_CHANNELS = 32  # From here on, the products take longer than the reading.
 _CHUNK_VALUES = 2**18
 
 
@@ -70,11 +72,23 @@ def lag_sums(
     if lags > _DIRECT_LAGS:
         return _by_fourier(read, None if counted is None else lead, size, channels, lags, used)
 
+    if lags == 2 and counted is None and channels >= _MANY_CHANNELS:
+        pairs = -(-size // 2)
+        return sum_over_chunks(partial(_of_pairs, read), pairs, chunk_rows(pairs, 2 * channels), None if used is None else -(-used // 2))
+
     def part(index: Array) -> tuple[Array, Array]:
         first = transposed(lead(index))
         return jnp.stack([first @ read(index + lag) for lag in range(lags)]), first.sum(1)
 
     return sum_over_chunks(part, size, chunk_rows(size, channels), used)
+
+
+def _of_pairs(read: Reader, index: Int[Array, " pairs"]) -> tuple[Array, Array]:
+    """Lags 0 and 1 in three products over pairs of samples where four are usual, as Karatsuba."""
+    even, odd, later = (read(2 * index + i) for i in range(3))
+    both, before = transposed(even + odd), transposed(odd)
+    within = before @ even
+    return jnp.stack([both @ (even + odd) - within - within.T, within.T + before @ later]), both.sum(1)
 
 
 def _by_fourier(

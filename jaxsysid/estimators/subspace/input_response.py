@@ -55,11 +55,15 @@ def fit_response(
     channels: Channels,
     run_length: Int[Array, ""],
     feedthrough: Bool[Array, ""] | bool,
+    most: int | None = None,
 ) -> Response:
-    """Fit with equal weights, then again weighted by the inverse covariance of the errors."""
+    """Fit with equal weights, then again weighted by the inverse covariance of the errors.
+
+    With `most`, only about so many samples are read, in pieces from all over the record.
+    """
     size = min(_PIECE, record.longest)
     basis, mixing = _response_basis(A, C, size, run_length)
-    grams = _piece_grams(basis, record, channels, run_length)
+    grams = _piece_grams(basis, record, channels, run_length, most)
     rows = jnp.maximum(grams[:, -len(C) - 1, -len(C) - 1].sum(), 1)  # The constant input's square.
 
     def reweight(weight: Array, _: None) -> tuple[Array, Response]:
@@ -113,7 +117,7 @@ def _mend_inputs(record: Record) -> tuple[Array, Array]:
 
 
 def _piece_grams(
-    basis: Float[Array, "basis time"], record: Record, channels: Channels, length: Array
+    basis: Float[Array, "basis time"], record: Record, channels: Channels, length: Array, most: int | None
 ) -> Float[Array, "pieces features features"]:
     """For each piece, the Gram matrix of `[basis; (filtered input; input) for each; outputs]`."""
     size, p = basis.shape[1], record.n_outputs
@@ -126,6 +130,10 @@ def _piece_grams(
     slots = record.size // size + len(record.ends)
     slots += _RESTARTS * (len(borders) > len(record.ends) or isinstance(length, jax.Array))
     pieces = _pieces(borders, jnp.minimum(length, size), slots)
+    if most is not None and slots > (kept := max(most // size, 2)):
+        last = jnp.maximum(jnp.count_nonzero(pieces[1]), kept) - 1
+        spread = jnp.round(jnp.linspace(0, last, kept)).astype(jnp.int32)
+        pieces = pieces[0][spread], pieces[1][spread]
     mended = replace(record, u=u)
     points = 2 << (size - 1).bit_length()
     delayed = jnp.pad(basis[:, :-1], ((0, 0), (1, 0)))

@@ -17,6 +17,8 @@ from ...windows.survey import Channels
 from ..growth import stability_costs_too_much
 from .input_response import fit_response, longest_run
 
+_ENOUGH = 2**14  # Samples, to tell which of two simulations is the better by far.
+
 
 def stabilise(
     A: Float[Array, "n n"],
@@ -53,8 +55,11 @@ def _is_unstable(
     if record is None:
         return rejected
     run_length = longest_run(A)
-    fit = jax.vmap(lambda either: fit_response(either, C, record, channels, run_length, True))
-    growing, stable = jnp.abs(jnp.trace(fit(jnp.stack([A, mirrored])).error, axis1=1, axis2=2))
+
+    def error(A: Array) -> Array:
+        return jnp.abs(jnp.trace(fit_response(A, C, record, channels, run_length, True, _ENOUGH).error))
+
+    growing, stable = lax.map(error, jnp.stack([A, mirrored]))
     ratio = jnp.sqrt(stable / (growing + 64 * epsilon(A)))
     # Growth too fast to be drift, held down by feedback too quiet for the test to notice.
     held = (ratio > 2) & (2 * run_length < record.longest) & (record.n_inputs > 0)
