@@ -63,7 +63,9 @@ def run[T](
     with jax.enable_x64(dtype is _DOUBLE), jax.core.eval_context(), quiet_blas(side):
         while True:
             result, missed = _lean_program(kernel, settings, dtype, routes, structure, leaves)
-            needed = {r for names, flags in missed.items() for r in compress(names, np.array(flags))}
+            needed = {
+                r for names, flags in missed.items() for r in compress(names, np.array(flags))
+            }
             if not needed:
                 to_host = partial(np.array, copy=copy or None)
                 return result if dtypes else jax.tree.map(to_host, result)

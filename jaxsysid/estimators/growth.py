@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..core.routes import any_in_batch
 from ..core.linalg import positive_or_one
 from ..core.record import Record
+from ..core.routes import any_in_batch
 
 
 def swell(record: Record) -> Float[Array, ""]:

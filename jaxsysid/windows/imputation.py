@@ -6,23 +6,25 @@ predictable than it is, and so narrow every forecast band; draws do not. They co
 key, so the result is a function of the data.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.linalg import cho_solve
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from ..core.bridge import bridge
 from ..core.calls import replace
-from ..core.linalg import cholesky, epsilon, identity
+from ..core.linalg import cholesky, epsilon, identity, whiten
 from ..core.record import Record
-from ..core.routes import rarely
+from ..core.routes import rarely, scan_until
 from ..core.spectra import eigh
+from .draws import draw_gaps
 from .gram import Windows, block_toeplitz, window_sums
 from .lags import lag_sums
 from .survey import Channels
 
-_PASSES = 8
+_MOST_PASSES = 8
 _USUAL_WIDTH = 192  # Each step factorises a matrix as wide as the window.
 _MOST_CHANNELS = 256
 
@@ -61,6 +63,14 @@ def _in_outage(z: Float[Array, "time channels"], longest: int) -> Bool[Array, " 
     return after - lax.cummax(jnp.where(empty, -1, time)) - 1 > longest
 
 
+class _Pass(NamedTuple):
+    mean: Float[Array, " channels"]
+    cov: Float[Array, "width width"]
+    draw: Float[Array, "time channels"]
+    number: Int[Array, ""]
+    settled: Bool[Array, ""]
+
+
 def _impute(record: Record, z: Float[Array, "time channels"], length: int) -> Array:
     """Fill a standardised record."""
     size, channels = z.shape
@@ -73,17 +83,24 @@ def _impute(record: Record, z: Float[Array, "time channels"], length: int) -> Ar
     trial = record.trial_of_rows()
 
     @jax.checkpoint
-    def improve(state: tuple, key: Array) -> tuple[tuple, None]:
-        mean, cov, _ = state
-        draw = mean + _draw(cov, z - mean, seen, trial, key)
+    def improve(state: _Pass) -> _Pass:
+        cov = state.cov + epsilon(z) ** 0.6 * identity(state.cov)
+        root, key = cholesky(cov), jax.random.fold_in(jax.random.key(0), state.number)
+        draw = state.mean + draw_gaps(cov, root, z - state.mean, seen, trial, key)
         filled = replace(record, y=jnp.where(outage, jnp.nan, draw), u=draw[:, :0])
-        windows = Windows(filled, mean, length, allowed=jnp.ones(size, bool))
+        windows = Windows(filled, state.mean, length, allowed=jnp.ones(size, bool))
         gram, total, count = window_sums(windows, jnp.array(True))
         count = jnp.maximum(count, 1)
-        return (mean + total[:channels] / count, gram / count, draw), None
+        # Sampling alone would move each entry of this by about `count ** -0.5`.
+        change = whiten(root, whiten(root, gram / count - state.cov).T)
+        settled = count * jnp.mean(change**2) < 1
+        return _Pass(
+            state.mean + total[:channels] / count, gram / count, draw, state.number + 1, settled
+        )
 
-    start = (jnp.zeros(channels, z.dtype), _pairwise_covariance(z, seen, length), z)
-    return lax.scan(improve, start, jax.random.split(jax.random.key(0), _PASSES))[0][2]
+    cov = _pairwise_covariance(z, seen, length)
+    start = _Pass(jnp.zeros(channels, z.dtype), cov, z, jnp.int32(0), jnp.array(False))
+    return scan_until(improve, lambda state: state.settled, start, _MOST_PASSES)[0].draw
 
 
 def _pairwise_covariance(z: Array, seen: Array, length: int) -> Float[Array, "width width"]:
@@ -97,31 +114,3 @@ def _pairwise_covariance(z: Array, seen: Array, length: int) -> Float[Array, "wi
 
     cov = block_toeplitz(lagged(z) / jnp.maximum(lagged(seen.astype(z.dtype)), 1))
     return cov + 1.5 * jnp.maximum(-eigh(cov)[0][-1], 0) * identity(cov)
-
-
-def _draw(cov: Array, z: Array, seen: Array, trial: Array, key: Array) -> Array:
-    """Draw the gaps from front to back, given what lies behind and what was measured just ahead."""
-    size, channels = z.shape
-    length = len(cov) // channels
-    stride = length // 3
-    behind = length - 2 * stride
-    cov = cov + epsilon(cov) ** 0.6 * identity(cov)
-    root = cholesky(cov)
-
-    @jax.checkpoint
-    def step(past: Array, start: Array) -> tuple[Array, Array]:
-        rows = start + jnp.arange(-behind, 2 * stride)
-        owner = jnp.repeat(jnp.where(rows < 0, -1, trial[rows]), channels)
-        ahead = jnp.take(seen, rows[behind:], axis=0, mode="fill", fill_value=False)
-        known = jnp.pad(ahead, ((behind, 0), (0, 0)), constant_values=True).ravel()
-        values = jnp.concatenate([past, z[rows[behind:]]]).ravel()
-        joint = jnp.where(owner == owner[:, None], cov, 0)
-        factor = cholesky(jnp.where(known & known[:, None], joint, identity(cov)))
-        # A free draw, corrected by its misfit to the known values, is a conditional draw.
-        free = root @ jax.random.normal(jax.random.fold_in(key, start), (len(cov),), jnp.float32)
-        guess = free + joint @ cho_solve((factor, True), jnp.where(known, values - free, 0))
-        window = jnp.where(known, values, guess).reshape(length, channels)
-        return window[stride : behind + stride], window[behind : behind + stride]
-
-    past = jnp.zeros((behind, channels), z.dtype)
-    return lax.scan(step, past, jnp.arange(0, size, stride))[1].reshape(-1, channels)[:size]

@@ -74,7 +74,12 @@ def lag_sums(
 
     if lags == 2 and counted is None and channels >= _MANY_CHANNELS:
         pairs = -(-size // 2)
-        return sum_over_chunks(partial(_of_pairs, read), pairs, chunk_rows(pairs, 2 * channels), None if used is None else -(-used // 2))
+        return sum_over_chunks(
+            partial(_of_pairs, read),
+            pairs,
+            chunk_rows(pairs, 2 * channels),
+            None if used is None else -(-used // 2),
+        )
 
     def part(index: Array) -> tuple[Array, Array]:
         first = transposed(lead(index))
@@ -88,7 +93,9 @@ def _of_pairs(read: Reader, index: Int[Array, " pairs"]) -> tuple[Array, Array]:
     even, odd, later = (read(2 * index + i) for i in range(3))
     both, before = transposed(even + odd), transposed(odd)
     within = before @ even
-    return jnp.stack([both @ (even + odd) - within - within.T, within.T + before @ later]), both.sum(1)
+    return jnp.stack(
+        [both @ (even + odd) - within - within.T, within.T + before @ later]
+    ), both.sum(1)
 
 
 def _by_fourier(

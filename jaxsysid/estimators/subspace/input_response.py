@@ -117,7 +117,11 @@ def _mend_inputs(record: Record) -> tuple[Array, Array]:
 
 
 def _piece_grams(
-    basis: Float[Array, "basis time"], record: Record, channels: Channels, length: Array, most: int | None
+    basis: Float[Array, "basis time"],
+    record: Record,
+    channels: Channels,
+    length: Array,
+    most: int | None,
 ) -> Float[Array, "pieces features features"]:
     """For each piece, the Gram matrix of `[basis; (filtered input; input) for each; outputs]`."""
     size, p = basis.shape[1], record.n_outputs

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -57,7 +56,9 @@ def _is_unstable(
     run_length = longest_run(A)
 
     def error(A: Array) -> Array:
-        return jnp.abs(jnp.trace(fit_response(A, C, record, channels, run_length, True, _ENOUGH).error))
+        return jnp.abs(
+            jnp.trace(fit_response(A, C, record, channels, run_length, True, _ENOUGH).error)
+        )
 
     growing, stable = lax.map(error, jnp.stack([A, mirrored]))
     ratio = jnp.sqrt(stable / (growing + 64 * epsilon(A)))
