@@ -5,6 +5,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -70,10 +71,31 @@ def wide_file():
     return f"DMD of a 200 x 2,000,000 memmap at rank 20: {seconds:.1f} s"
 
 
+def tenfold():
+    """How much longer ten times the samples take. The manual says ten times."""
+    plant, shape = random_system(6, 3, 2, noise=0.3), {"order": 6, "horizon": 8}
+    whole = sample(plant, 300_000)
+    holed = np.where(np.random.default_rng(0).random(whole.y.shape) < 0.2, np.nan, whole.y)
+
+    def seconds(call, y, samples):
+        return warm(partial(call, sid.Data(y[:samples], whole.u[:samples])))
+
+    jobs = {
+        "fit_dmd": (sid.fit_dmd, whole.y),
+        "fit_subspace": (partial(sid.fit_subspace, **shape), whole.y),
+        "fit_subspace with gaps": (partial(sid.fit_subspace, **shape), holed),
+        "kalman_smoother": (partial(sid.kalman_smoother, plant), whole.y),
+        "log_likelihood with gaps": (partial(sid.log_likelihood, plant), holed),
+        "refine": (partial(sid.refine, plant, max_steps=3), whole.y),
+    }
+    growth = {name: seconds(*job, 300_000) / seconds(*job, 30_000) for name, job in jobs.items()}
+    return "3e5 samples over 3e4: " + ", ".join(f"{k} {v:.1f}x" for k, v in growth.items())
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
         peak = watch_memory()
         print(f"{globals()[sys.argv[1]]()}; peak memory {peak():.2f} GB")
     else:
-        for case in (in_memory, streamed, wide_file):
+        for case in (in_memory, streamed, wide_file, tenfold):
             subprocess.run([sys.executable, __file__, case.__name__], check=True)

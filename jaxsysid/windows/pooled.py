@@ -24,6 +24,7 @@ class PooledWindows(Windows):
     def of(totals: Totals, outputs: int, length: int, shift: Array | None) -> "PooledWindows":
         """Windows of any length up to that of the moments."""
         overlap, channels = totals.tail.shape
+        assert length <= overlap + 1, "The windows are longer than those of the moments."
         width = length * channels
         # Each long window starts a short one. The others lie at the end of a stretch.
         groups = [(totals.windows, slice(width))]

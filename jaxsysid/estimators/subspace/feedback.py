@@ -15,7 +15,7 @@ from ...windows.survey import Channels
 from .states import Root
 
 _SIGMAS = 5.0  # Of significance: chance passes it in under one record of a million.
-_LEAST_SHARE = 1e-3  # Of the innovation. Less feedback than this biases nothing that matters.
+_LEAST_SHARE = 1e-3  # Of the innovation. Less feedback than this biases little.
 _FAINT_INNOVATION = 3e-4  # Of an output's variance. Under it lies more distortion than noise.
 _LONG_PAST = 80
 _MOST_COLUMNS = 1024
