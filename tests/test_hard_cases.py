@@ -18,6 +18,7 @@ NO_INPUTS = range(len(KINDS))
         ("fit_subspace", NO_INPUTS),
         ("fit_subspace", [104, 192]),  # Growth that drowns the inputs.
         ("moments", [198, 773]),  # Too high an order, with a stray pole outside the circle.
+        pytest.param("refine", [475], marks=pytest.mark.slow),  # No noise, so no best likelihood.
     ],
 )
 def test_awkward_records_get_a_right_answer(name, seeds):
@@ -28,7 +29,6 @@ def test_awkward_records_get_a_right_answer(name, seeds):
 REFUSALS = """
 import resource, numpy as np, pytest, jaxsysid as sid
 
-pytestmark = pytest.mark.slow
 model = sid.datasets.random_system(200, 1)
 wide, long = np.ones((50, 5000)), np.ones((30_000, 1))
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import signal
+from scipy import signal, stats
 from scipy.linalg import solve_discrete_lyapunov
 
 import jaxsysid as sid
@@ -206,3 +206,12 @@ def test_a_missing_white_input_is_marginalised_like_state_noise(rng):
     )
     assert_allclose(ours.std[50:, 0], exact.std[50:, 0], rtol=0.1)
     assert np.all(np.abs(ours.mean[50:, 0] - exact.mean[50:, 0]) < 0.3 * exact.std[50:, 0])
+
+
+@pytest.mark.slow
+def test_a_diffuse_likelihood_holds_when_the_noise_is_at_rounding_level(rng):
+    noise = 1e-11
+    walk = 5 + np.cumsum(noise * rng.standard_normal(200))
+    model = sid.StateSpace(A=1, C=1, Q=noise**2, R=(noise / 100) ** 2)
+    exact = stats.norm.logpdf(np.diff(walk), scale=noise).sum()
+    assert_allclose(sid.log_likelihood(model, walk), exact, atol=0.1)

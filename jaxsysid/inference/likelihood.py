@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from ..core.linalg import epsilon
 from ..core.model import StateSpace, as_model, one_model
-from ..core.routes import rarely
+from ..core.routes import rarely, select
 from .filtering import by_route, cut, link, run_pieces
 from .start import Evidence, Gaussian, Start, checked_start, given_start
 from .steps import Filter, Summary, absorb, leap, steady_summary, varying_step
@@ -69,22 +69,19 @@ def likelihood(
         start = start._replace(cov=start.cov + widening / jnp.outer(filter.unit, filter.unit))
 
     def energy(trials: Trial) -> Array:
-        far = _far_from_rest(filter, trials)
-        whole = by_route(
-            partial(_energy_with_gaps, filter, start, far),
-            partial(_complete_energy, filter, start, far),
-            trials,
-        ).sum()
-        if P0 is not None:
-            return whole
+        x0 = jnp.broadcast_to(start.mean, (len(trials.y), model.order))
+        usual = x0, jnp.zeros_like(x0[:, 0])
 
-        def first_samples() -> Array:
-            energies = each_trial(partial(_energy_of_first_samples, filter, start), trials)
-            return jnp.where(start.diffuse, energies.sum(), 0)
+        def diffuse() -> tuple[Array, Array]:
+            found = each_trial(partial(_first_samples, filter, start), trials)
+            return select(start.diffuse, found, usual)
 
-        return whole - rarely(
-            "diffuse", start.diffuse, first_samples, partial(jnp.zeros_like, whole)
+        x0, given = (
+            rarely("diffuse", start.diffuse, diffuse, lambda: usual) if P0 is None else usual
         )
+        known = filter, start.cov, _far_from_rest(filter, trials)
+        routes = partial(_energy_with_gaps, *known), partial(_complete_energy, *known)
+        return jnp.sum(by_route(*routes, trials, x0) - given)
 
     return -jnp.stack([energy(deviations(model, trials)) for trials in stacks]).sum() / 2
 
@@ -97,21 +94,21 @@ def _far_from_rest(filter: Filter, trials: Trial) -> Array:
     return jnp.any(jnp.abs(y[:, :: max(y.shape[1] // 64, 1)]) > epsilon(y) ** -0.25 * spread)
 
 
-def _complete_energy(filter: Filter, start: Start, far: Array, trial: Trial) -> Array:
-    prior = start.cov - filter.steady.P
+def _complete_energy(filter: Filter, P0: Array, far: Array, x0: Array, trial: Trial) -> Array:
+    prior = P0 - filter.steady.P
 
     def near_the_data() -> Array:
-        fixed, x0, cov, data = lax.stop_gradient((filter, start.mean, prior, trial))
-        return x0 + steady_summary(fixed, x0, data).evidence.posterior(cov).mean
+        fixed, guess, cov, data = lax.stop_gradient((filter, x0, prior, trial))
+        return guess + steady_summary(fixed, guess, data).evidence.posterior(cov).mean
 
-    anchor = rarely("far start", far, near_the_data, lambda: lax.stop_gradient(start.mean))
+    anchor = rarely("far start", far, near_the_data, lambda: lax.stop_gradient(x0))
     summary = steady_summary(filter, anchor, trial)
-    return leap(summary, Gaussian(start.mean - anchor, prior))[1].energy
+    return leap(summary, Gaussian(x0 - anchor, prior))[1].energy
 
 
-def _energy_with_gaps(filter: Filter, start: Start, far: Array, trial: Trial) -> Array:
-    pieces, first = cut(trial), Gaussian(start.mean, start.cov)
-    at_rest = jnp.zeros((len(pieces.y), len(start.mean)), start.mean.dtype)
+def _energy_with_gaps(filter: Filter, P0: Array, far: Array, x0: Array, trial: Trial) -> Array:
+    pieces, first = cut(trial), Gaussian(x0, P0)
+    at_rest = jnp.zeros((len(pieces.y), len(x0)), x0.dtype)
 
     def near_the_data() -> Array:
         fixed, prior, data = lax.stop_gradient((filter, first, pieces))
@@ -123,20 +120,24 @@ def _energy_with_gaps(filter: Filter, start: Start, far: Array, trial: Trial) ->
     return link(filter, first, anchors, run_pieces(filter, anchors, pieces).summary)[0].energy
 
 
-def _energy_of_first_samples(filter: Filter, start: Start, trial: Trial) -> Array:
-    """Of the samples that a diffuse likelihood is conditioned on."""
+def _first_samples(filter: Filter, start: Start, trial: Trial) -> tuple[Array, Array]:
+    """The first state by the samples that a diffuse likelihood is conditioned on, and their energy.
+
+    The start is centred there, since no finite variance is vague enough for data without noise.
+    """
     model, most = filter.model, 8 * filter.model.order + 16
     y, u, doubt = jax.tree.map(lambda x: x[:most], (trial.y, trial.u, trial.doubt))
     measured = jnp.sum(~jnp.isnan(y), axis=1)
     wanted = trial.is_real[:most] & (jnp.cumsum(measured) - measured < model.order)
     prior = start.cov - filter.steady.P
 
-    def from_anchor(anchor: Array, _: None) -> tuple[Array, Array]:
+    def from_anchor(anchor: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
         state = Gaussian(anchor, filter.steady.P)
         state, steps = lax.scan(partial(varying_step, model), state, (y, u, wanted, doubt))
         evidence = lax.scan(absorb, Evidence.none(prior), steps)[0]
-        shift = Gaussian(start.mean - anchor, prior)
+        shift = Gaussian(jnp.zeros_like(anchor), prior)
         energy = leap(Summary(*state, evidence, steps.energy.sum()), shift)[1].energy
-        return lax.stop_gradient(anchor + evidence.posterior(prior, shift.mean).mean), energy
+        return lax.stop_gradient(anchor + evidence.posterior(prior).mean), (anchor, energy)
 
-    return lax.scan(from_anchor, lax.stop_gradient(start.mean), length=2)[1][-1]
+    anchors, energies = lax.scan(from_anchor, lax.stop_gradient(start.mean), length=3)[1]
+    return anchors[-1], energies[-1]

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..core.doubling import radius, radius_tolerance
-from ..core.linalg import psd_factor
+from ..core.linalg import epsilon, psd_factor
 from ..core.model import StateSpace
 from ..core.result import Status, first_failure
 from ..core.routes import rarely
@@ -134,7 +134,9 @@ def _noise(
         return {}
     if set(NOISE) - set(moving) or (model.R.ndim == 1 and len(model.R) > MOST_CORRELATED_OUTPUTS):
         return noise_factors(model, units, moving)
-    return innovation_factors(calibrated(model, stacks))
+    K, V = calibrated(model, stacks)
+    # Without noise the likelihood has no maximum, and rounding would steer the first steps.
+    return innovation_factors(Predictor(K, V + jnp.diag(epsilon(V) * units.y_std**2)))
 
 
 def calibrated(model: StateSpace, stacks: list[Trial]) -> Predictor:

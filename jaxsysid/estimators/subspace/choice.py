@@ -35,7 +35,7 @@ def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
     rungs = _HORIZONS[(columns <= np.minimum(windows / _WINDOWS_PER_COLUMN, _MOST_COLUMNS))]
     rungs = rungs if len(rungs) else _HORIZONS[:1]
     lags = min(int(rungs[-1]), _MOST_LAGS)
-    aic = run(_arx_criterion, record, side=(lags + 1) * channels, lags=lags)
+    aic = run(_arx_criterion, record, side=(lags + 1) * channels, gaps_in=data, lags=lags)
     # A model of `order` states needs a horizon that shows them all with room to spare.
     shown = math.ceil(order / p)
     wanted = max(2 * _least(aic), 2 * shown + 1, 4)
@@ -46,7 +46,7 @@ def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Arr
     """The order at which the criterion is least, which may be 0, and the criterion."""
     k, p, m = settings.layout
     widest = settings._replace(rank=(k - 1) * p, stable=False)
-    criterion = run(_order_criterion, record, side=2 * k * (p + m), settings=widest)
+    criterion = run(_order_criterion, record, side=2 * k * (p + m), gaps_in=record, settings=widest)
     return _least(criterion), criterion
 
 

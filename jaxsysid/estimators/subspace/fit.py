@@ -150,6 +150,12 @@ def fit_shared(record: Record | Moments, ridge: Any, order: int, settings: Setti
     """
     settings = settings._replace(rank=shared_rank(order, settings.layout))
     fit = run(
-        fit_record, record, ridge, np.int32(order), side=settings.layout.width, settings=settings
+        fit_record,
+        record,
+        ridge,
+        np.int32(order),
+        side=settings.layout.width,
+        gaps_in=record,
+        settings=settings,
     )
     return truncate(fit, max(order, 1))
