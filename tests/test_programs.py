@@ -1,7 +1,7 @@
 import sys
 from pathlib import Path
 
-import numpy as np
+import jax.numpy as jnp
 import pytest
 
 import jaxsysid as sid
@@ -16,5 +16,5 @@ def test_a_new_shape_drops_the_programs_only_when_mappings_run_short(monkeypatch
     in_use = len(Path("/proc/self/maps").read_text().splitlines())
     for limit, side, expected in (10 * in_use, 37, []), (in_use, 38, [True]), (in_use, 38, [True]):
         (tmp_path / "limit").write_text(str(limit))
-        sid.spectral_radius(np.eye(side))
+        sid.spectral_radius(jnp.eye(side))
         assert cleared == expected
