@@ -37,6 +37,7 @@ def fit():
 @pytest.fixture(autouse=True)
 def no_windows(monkeypatch):
     monkeypatch.setattr(plt, "show", lambda: pytest.fail("A plot called show."))
+    plt.close("all")  # Examples in docstrings leave theirs open.
     yield
     plt.close("all")
 

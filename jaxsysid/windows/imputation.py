@@ -93,7 +93,7 @@ def _impute(record: Record, z: Float[Array, "time channels"], length: int) -> Ar
         count = jnp.maximum(count, 1)
         # Sampling alone would move each entry of this by about `count ** -0.5`.
         change = whiten(root, whiten(root, gram / count - state.cov).T)
-        settled = count * jnp.mean(change**2) < 1
+        settled = jnp.all(count * jnp.mean(change**2, axis=0) < 1)
         return _Pass(
             state.mean + total[:channels] / count, gram / count, draw, state.number + 1, settled
         )
