@@ -121,3 +121,11 @@ def test_modes_are_those_of_the_continuous_system():
     assert_allclose(found.frequency, [2 / (2 * np.pi), 3])
     assert_allclose(found.damping, [1, 0.05])
     assert_allclose(found.shapes, [[1, 0.5], [1, -0.5]], atol=1e-12)
+
+
+def test_a_trend_far_from_its_offset_does_not_spoil_the_first_predictions():
+    A = block_diag(0.9998, *(reference.rotation(0.999, 0.12 * k) for k in (1, 2, 3)))
+    model = sid.StateSpace(A=A, C=[1, 1, 0, 1, 0, 1, 0], Q=0.004 * np.eye(7), R=0.1)
+    y = sid.simulate(model, steps=600, x0=[-160, 2, 0, 1, 0, 1, 0], key=jax.random.key(0))
+    y[[6, 9, 10, 11, 12, 13]] = np.nan
+    assert sid.score(model, y) > 75

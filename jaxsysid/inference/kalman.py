@@ -54,7 +54,7 @@ def kalman_filter(model: StateSpace, data: Any, *, x0: Any = None, P0: Any = Non
             the doubt about it counts as noise.
         x0: The mean of the first state, before its sample is seen; by default zero.
         P0: Its covariance; by default the stationary one. It is diffuse if the model is not stable,
-            or if the first samples lie 30 standard deviations outside that.
+            and widened if the first samples lie 30 standard deviations outside that.
 
     Returns:
         `States`, or a list of them for a list of trials.

@@ -20,6 +20,8 @@ from ..core.noise import variances
 from .simulate import as_state
 from .trials import Trial
 
+FAR = 5  # Standard deviations.
+
 
 class Start(NamedTuple):
     """The first state, in the coordinates of a `regular` model."""
@@ -69,12 +71,26 @@ def given_start(model: StateSpace, unit: Array, x0: Array | None, P0: Array | No
     return start if x0 is None else start._replace(mean=x0 / unit)
 
 
-def plausible_start(model: StateSpace, start: Start, trial: Trial, sigmas: float = 5) -> Start:
-    """Go diffuse if the first samples lie this far outside the start, as in a free decay."""
-    expected = jnp.sum((model.C @ start.cov) * model.C, axis=1) + variances(model.R)
+def surprise(model: StateSpace, cov: Float[Array, "n n"], trial: Trial) -> Float[Array, ""]:
+    """The mean square of the first samples, in standard deviations of a start about zero."""
+    expected = jnp.sum((model.C @ cov) * model.C, axis=1) + variances(model.R)
     first = (trial.y - trial.u @ model.D.T)[: model.order]
-    surprise = lax.stop_gradient(jnp.mean(jnp.where(jnp.isnan(first), 0, first) ** 2 / expected))
-    return _or_diffuse(model, start, surprise > sigmas**2)
+    return jnp.mean(jnp.where(jnp.isnan(first), 0, first) ** 2 / expected)
+
+
+def plausible_start(model: StateSpace, start: Start, trial: Trial, sigmas: float = FAR) -> Start:
+    """Widen a start that the first samples lie this far outside, as in a free decay or a trend.
+
+    It widens only by as much as they ask: a diffuse start would make the first predictions wild.
+    """
+    squares = lax.stop_gradient(surprise(model, start.cov, trial))
+    far = squares > sigmas**2
+    # A power of two, so that it has no derivative to miss.
+    factor = jnp.minimum(jnp.exp2(jnp.ceil(jnp.log2(squares)) + 2), _vague(model))
+    cov = jnp.where(far, factor * (start.cov + identity(start.cov)), start.cov)
+    return _or_diffuse(
+        model, start._replace(cov=cov), far & (jnp.max(jnp.diag(cov)) > _vague(model))
+    )
 
 
 def samples_to_set_state(model: Model) -> int:

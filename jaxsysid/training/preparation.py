@@ -13,7 +13,7 @@ from ..core.model import StateSpace
 from ..core.result import Status, first_failure
 from ..core.routes import rarely
 from ..inference.score import scored
-from ..inference.start import Start, plausible_start
+from ..inference.start import FAR, surprise
 from ..inference.trials import Trial, deviations, each_trial, seen, total
 from .coordinates import (
     NOISE,
@@ -113,9 +113,8 @@ def _widening(model: StateSpace, stacks: list[Trial], units: Units, rho: Array) 
     """
     model, stacks, units = lax.stop_gradient((model, stacks, units))
     stacks, cov = [deviations(model, trials) for trials in stacks], units.x @ units.x.T
-    usual = Start(cov[0], cov if model.P0 is None else model.P0, jnp.array(False))
-    surprises = [each_trial(partial(plausible_start, model, usual), s).diffuse for s in stacks]
-    far = jnp.concatenate(surprises).any() & (rho < 1)
+    usual = partial(surprise, model, cov if model.P0 is None else model.P0)
+    far = (jnp.concatenate([each_trial(usual, s) for s in stacks]).max() > FAR**2) & (rho < 1)
 
     def room() -> Array:
         predictor = Predictor.of(model)
