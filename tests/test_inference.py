@@ -101,16 +101,22 @@ def test_score_of_a_simulation_starts_from_the_least_squares_state(rng, gaps):
     assert_allclose(sid.score(model, sid.Data(ys, us)), expected, atol=1e-8)
 
 
+def both_radii(A):
+    """A NumPy array goes to LAPACK, and a JAX array is squared."""
+    with jax.enable_x64(True):
+        return np.array([sid.spectral_radius(A), sid.spectral_radius(jax.device_put(A))])
+
+
 @given(seed=st.integers(0, 1000), scale=st.sampled_from([1e-120, 0.1, 1, 1e120]))
 def test_spectral_radius_equals_the_largest_eigenvalue(seed, scale):
     A = scale * np.random.default_rng(seed).standard_normal((12, 12))
-    assert_allclose(sid.spectral_radius(A), np.abs(np.linalg.eigvals(A)).max(), rtol=1e-10)
+    assert_allclose(both_radii(A), np.abs(np.linalg.eigvals(A)).max(), rtol=1e-10)
 
 
 def test_spectral_radius_of_defective_matrices():
-    assert sid.spectral_radius(np.zeros((3, 3))) == 0
-    assert sid.spectral_radius(np.eye(3, k=1)) == 0
-    assert_allclose(sid.spectral_radius(np.eye(3) + np.eye(3, k=1)), 1, atol=1e-10)
+    assert np.all(both_radii(np.zeros((3, 3))) == 0)
+    assert np.all(both_radii(np.eye(3, k=1)) == 0)
+    assert_allclose(both_radii(np.eye(3) + np.eye(3, k=1)), 1, atol=1e-10)
 
 
 def test_modes_are_those_of_the_continuous_system():

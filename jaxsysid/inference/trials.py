@@ -24,9 +24,7 @@ class Trial(NamedTuple):
     y: Float[Array, "*stack time outputs"]
     u: Float[Array, "*stack time inputs"]
     length: Int[Any, "*stack"]
-    doubt: Float[Array, "*stack time inputs"] | None = (
-        None  # The variance of inputs that are guessed.
-    )
+    doubt: Float[Array, "*stack time inputs"] | None = None  # The variance of guessed inputs.
 
     @property
     def is_real(self) -> Bool[Array, "*stack time"]:
