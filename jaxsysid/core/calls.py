@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from itertools import compress
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +13,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from .batching import in_groups
 from .programs import make_room
-from .routes import only_routes, without_routes
+from .routes import likely_routes, only_routes, routes_to_add, without_routes
 from .threads import quiet_blas
 
 _SINGLE, _DOUBLE = np.dtype("float32"), np.dtype("float64")
@@ -36,21 +35,19 @@ def run[T](
     NumPy arguments alone are computed in float64 and give NumPy results, whatever JAX's 64-bit
     mode. JAX arrays keep their dtype and device. `side` is that of the largest matrix that the
     kernel factorises, where that can be large. `gaps_in` is the data, if the kernel makes no gaps
-    of its own: when it is concrete and complete, a caller's `jit` is spared the code for gaps.
+    of its own: a program then has the code for gaps from the start, or not at all.
     Without `copy`, NumPy results are read-only views, which the next call takes as they are.
     """
     leaves, structure = jax.tree.flatten(args)
     settings = tuple(static.items())
+    in_jax = [x for x in leaves if type(x) is not np.ndarray and isinstance(x, jax.Array)]
     # A scalar such as a ridge does not decide the precision of the data.
-    dtypes = {x.dtype for x in leaves if isinstance(x, jax.Array) and x.ndim and _is_float(x)}
-    traced = any(map(is_traced, leaves))
+    dtypes = {x.dtype for x in in_jax if x.ndim and _is_float(x)}
+    traced = any(map(is_traced, in_jax))
     signature = (kernel, settings, traced, *dtypes, *[getattr(x, "shape", ()) for x in leaves])
-    routes = _routes.get(signature)
-    if routes is None:
+    if (routes := _routes.get(signature)) is None:
         make_room()
-        # A program that lacks the route for gaps would be compiled in vain.
-        has_gaps = not traced and gaps_in is not None and not known_complete(gaps_in)
-        routes = _routes[signature] = frozenset(["gaps"] * has_gaps)
+        routes = _routes[signature] = frozenset() if traced else likely_routes((args, gaps_in))
     if traced:
         dtype = jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
         ruled_out = ("gaps",) if gaps_in is not None and known_complete(gaps_in) else ()
@@ -63,13 +60,13 @@ def run[T](
     with jax.enable_x64(dtype is _DOUBLE), jax.core.eval_context(), quiet_blas(side):
         while True:
             result, missed = _lean_program(kernel, settings, dtype, routes, structure, leaves)
-            needed = {
-                r for names, flags in missed.items() for r in compress(names, np.array(flags))
-            }
-            if not needed:
-                to_host = partial(np.array, copy=copy or None)
-                return result if dtypes else jax.tree.map(to_host, result)
+            if not (needed := routes_to_add(missed)):
+                break
             routes = _routes[signature] = routes | needed
+        if dtypes:
+            return result
+        arrays, layout = jax.tree.flatten(result)
+        return jax.tree.unflatten(layout, [np.array(x, copy=copy or None) for x in arrays])
 
 
 def is_traced(x: object) -> bool:
@@ -149,7 +146,7 @@ def _lean_program(
     with jax.default_matmul_precision("highest"), only_routes(routes) as missed:
         result = kernel(*_cast(args, dtype), **dict(settings))
     # In one array, since each would take its own trip to the host.
-    return result, {tuple(missed): jnp.stack([*missed.values()])} if missed else {}
+    return result, {tuple(missed): jnp.stack([x[...] for x in missed.values()])} if missed else {}
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -157,7 +154,7 @@ def _whole_program(
     kernel: Callable, settings: tuple, dtype: np.dtype, ruled_out: tuple[str, ...], args: PyTree
 ) -> Any:
     def function(*args: PyTree) -> Any:
-        with without_routes(*ruled_out):
+        with only_routes(None), without_routes(*ruled_out):
             return kernel(*args, **dict(settings))
 
     return shielded(function, _succeeded, in_groups)(*_cast(args, dtype))

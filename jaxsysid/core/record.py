@@ -1,5 +1,6 @@
 """`Record`: the trials of a `Data` laid end to end, as the estimators' kernels read them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .data import Data
+from .data import Data, as_list
 
 # Above this many values, a copy costs more on every call than a compilation does once.
 _PADDING_LIMIT = 2**18
@@ -69,7 +70,8 @@ class Record:
 
 def pack(data: Data, *, pad: bool = True) -> Record:
     """Lay the trials end to end. With `pad`, NumPy records of similar length share one shape."""
-    ys, us = zip(*data.trials, strict=True)
+    ys = as_list(data.y)
+    us = [np.zeros((sum(map(len, ys)), 0))] if data.u is None else as_list(data.u)
     lengths, channels = data.lengths, data.n_outputs + data.n_inputs
     ends: Any = np.array([*accumulate(lengths)], np.int32)
     size = sum(lengths)
@@ -86,12 +88,27 @@ def padded_length(length: int, channels: int) -> int:
     return length if length * channels > _PADDING_LIMIT else -(-length // step) * step
 
 
-def join(parts: tuple[Any, ...], size: int) -> Any:
+def join(parts: Sequence[Any], size: int) -> Any:
     """Concatenate `(time, channel)` arrays, and append zeros up to `size` rows."""
-    missing = size - sum(len(x) for x in parts)
+    missing = size - sum(map(len, parts))
     if len(parts) == 1 and not missing:
         return parts[0]
     if not parts[0].shape[1]:
         return np.zeros((size, 0))
-    library = jnp if any(isinstance(x, jax.Array) for x in parts) else np
-    return library.concatenate([*parts, np.zeros((missing, parts[0].shape[1]), np.float32)])
+    if any(isinstance(x, jax.Array) for x in parts):
+        return jnp.concatenate([*parts, np.zeros((missing, parts[0].shape[1]), np.float32)])
+    return aligned(parts, size)
+
+
+def aligned(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
+    """`join` into memory that JAX takes as it is, where it would copy any other."""
+    channels, dtype = parts[0].shape[1], parts[0].dtype
+    memory = np.empty(size * channels + 16, dtype)
+    start = -memory.__array_interface__["data"][0] % 64 // dtype.itemsize
+    joined, rows = (
+        memory[start : start + size * channels].reshape(size, channels),
+        sum(map(len, parts)),
+    )
+    np.concatenate(parts, out=joined[:rows])
+    joined[rows:] = 0
+    return joined

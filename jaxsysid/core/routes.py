@@ -9,22 +9,25 @@ twice, so every route is compiled in.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import get_opaque_trace_state
+import numpy as np
+from jax.extend.core import set_current_trace, take_current_trace
 from jaxtyping import Array, Bool, PyTree
 
 
 class _Plan(NamedTuple):
     compiled: frozenset[str]
-    missed: dict[str, Array]
-    trace: Any
+    missed: dict[str, jax.Ref]  # Mutable, so that a flag can leave a loop or a branch.
+    trace: Any  # The outermost one, which owns the flags.
 
 
 _plan: ContextVar[_Plan | None] = ContextVar("plan", default=None)
 _ruled_out: ContextVar[frozenset[str]] = ContextVar("ruled_out", default=frozenset())
+_met: ContextVar[set[str] | None] = ContextVar("met", default=None)
 
 
 @contextmanager
@@ -41,14 +44,43 @@ def without_routes(*routes: str) -> Iterator[None]:
 
 
 @contextmanager
-def only_routes(compiled: frozenset[str]) -> Iterator[dict[str, Array]]:
-    """Trace with only these rare routes, and collect whether each of the others was needed."""
-    plan = _Plan(compiled, {}, get_opaque_trace_state())
-    token = _plan.set(plan)
+def only_routes(compiled: frozenset[str] | None) -> Iterator[dict[str, jax.Ref]]:
+    """Trace with only these rare routes, or all, and collect whether each other one was needed."""
+    with take_current_trace() as trace:
+        missed: dict[str, jax.Ref] = {}
+    token = _plan.set(None if compiled is None else _Plan(compiled, missed, trace))
     try:
-        yield plan.missed
+        yield missed
     finally:
         _plan.reset(token)
+
+
+@contextmanager
+def on_one_record() -> Iterator[None]:
+    """Give each new program in this block the routes that the earlier ones turned out to need."""
+    token = _met.set(_met.get() or set())
+    try:
+        yield
+    finally:
+        _met.reset(token)
+
+
+def likely_routes(arguments: PyTree) -> frozenset[str]:
+    """The routes without which a new program would probably be compiled in vain."""
+    has_gaps = any(np.ndim(x) > 1 and np.isnan(x).any() for x in jax.tree.leaves(arguments))
+    return _meet({"gaps"} if has_gaps else set()).union(_met.get() or ())
+
+
+def routes_to_add(missed: dict[tuple[str, ...], Array]) -> frozenset[str]:
+    """Those that a run has missed. Values that went past untreated gaps say nothing of the rest."""
+    needed = {r for names, flags in missed.items() for r in compress(names, np.array(flags))}
+    return _meet(needed & {"gaps"} or needed & {"mostly gaps"} or needed)
+
+
+def _meet(routes: set[str]) -> frozenset[str]:
+    if (met := _met.get()) is not None:
+        met |= routes
+    return frozenset(routes)
 
 
 def is_compiled(route: str) -> bool:
@@ -67,12 +99,11 @@ def rarely[T](
     if route in _ruled_out.get():
         return usual()
     plan = _plan.get()
-    # A flag cannot leave a loop or a branch, so inside those the route is always compiled.
-    if plan and route not in plan.compiled and plan.trace == get_opaque_trace_state():
-        # Once a route has been missed, the values that follow it say nothing.
-        for earlier in plan.missed.values():
-            needed &= ~earlier
-        plan.missed[route] = plan.missed.get(route, False) | needed
+    if plan and route not in plan.compiled:
+        if route not in plan.missed:
+            with set_current_trace(plan.trace):
+                plan.missed[route] = jax.new_ref(jnp.array(False), grad=False)
+        _raise_flag(plan.missed[route], needed)
         return usual()
     # Without the checkpoint, a gradient would store residuals for the route not taken.
     return jax.lax.cond(any_in_batch(needed), jax.checkpoint(lambda: rare()), usual)
@@ -87,6 +118,16 @@ def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @any_in_batch.def_vmap
 def _reduce_over_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return any_in_batch(jnp.any(flag)), False
+
+
+@jax.custom_batching.custom_vmap
+def _raise_flag(flag: jax.Ref, needed: Bool[Array, ""]) -> None:
+    flag[...] |= needed
+
+
+@_raise_flag.def_vmap
+def _raise_for_batch(size: int, batched: list, flag: jax.Ref, needed: Array) -> tuple[None, None]:
+    return _raise_flag(flag, jnp.any(needed)), None
 
 
 def select(condition: Bool[Array, ""], chosen: PyTree, other: PyTree) -> PyTree:

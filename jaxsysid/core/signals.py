@@ -13,6 +13,8 @@ from .frames.reading import Signal, has_column, read_frame
 from .frames.timeline import Timeline, Timelines, distance
 from .labels import Labels, Names, listing, same_step
 
+_NO_LABELS, _NO_TIMES = Labels(), Timelines([None])
+
 
 class Reading(NamedTuple):
     """The fields of a `Data`."""
@@ -32,6 +34,8 @@ def read_record(
     time: Any = None,
 ) -> Reading:
     """Read outputs and inputs. From frames, take the named columns; `y` may hold both kinds."""
+    if u is None and type(y) is np.ndarray:  # The usual case, in a tenth of the time.
+        return Reading(_as_trial(name, checks.real_array(name, y)), None, _NO_LABELS, _NO_TIMES)
     together = u is None and inputs and set(inputs).isdisjoint(outputs or ())
     wanted = outputs + inputs if together and outputs and inputs else outputs
     ys, listed = _read_trials(name, y, wanted, time)
@@ -62,18 +66,19 @@ def _read_trials(
     """The trials, all with the channels of the first, and whether they came as a list."""
 
     def read(name: str, value: Any) -> Signal:
-        if library := library_of(value):
-            absent = optional_time and time and not has_column(library, value, time)
-            signal = read_frame(library, value, name, wanted, None if absent else time)
-        else:
-            signal = Signal(checks.real_array(name, value))
+        if not (library := library_of(value)):
+            return Signal(_as_trial(name, checks.real_array(name, value)))
+        absent = optional_time and time and not has_column(library, value, time)
+        signal = read_frame(library, value, name, wanted, None if absent else time)
         return signal._replace(values=_as_trial(name, signal.values))
 
     if not _holds_trials(name, value):
         return [read(name, value)], False
     trials = [read(f"{name}[{i}]", trial) for i, trial in enumerate(value)]
     fullest = max((trial.names for trial in trials if trial.names), key=len, default=None)
-    trials = [trial.select(fullest, f"{name}[{i}]") for i, trial in enumerate(trials)]
+    if fullest:
+        trials = [trial.select(fullest, f"{name}[{i}]") for i, trial in enumerate(trials)]
+        trials = [trial._replace(names=fullest) for trial in trials]
     widths = [trial.values.shape[1] for trial in trials]
     for i, width in enumerate(widths):
         if width != widths[0]:
@@ -82,7 +87,7 @@ def _read_trials(
                 f"in trial {i}. Give every trial the same channels, as (time, channel), with NaN "
                 "for one that was not measured."
             )
-    return [trial._replace(names=fullest) for trial in trials], True
+    return trials, True
 
 
 def _holds_trials(name: str, value: Any) -> bool:
@@ -116,7 +121,7 @@ def _as_trial(name: str, array: Any) -> Any:
 
 
 def _on_grid(signal: Signal, name: str) -> Signal:
-    return _on_one_grid([signal], signal.stamps, name)[0]
+    return signal if signal.stamps is None else _on_one_grid([signal], signal.stamps, name)[0]
 
 
 def _on_one_grid(signals: list[Signal], stamps: Timeline | None, name: str) -> list[Signal]:

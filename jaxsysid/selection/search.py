@@ -93,11 +93,11 @@ class Search:
         return self.entries[-1]
 
     def _padded(self, model: Any) -> Any:
-        """Linear models are scored at one of two orders, so that they share their programs."""
+        """Linear models are scored at a few orders, so that they share their programs."""
         if not isinstance(model, StateSpace):
             return model
         levels = self.source.outputs * self._may_drift
-        rungs = _ORDERS[0][-1] + levels, _ORDERS[-1][-1] + levels, model.order
+        rungs = *(orders[-1] + levels for orders in _ORDERS), model.order
         return resized(model, next(order for order in rungs if order >= model.order))
 
     @property

@@ -58,7 +58,7 @@ class Source:
     def filled(self) -> Float[np.ndarray, "time channels"]:
         """`standardised`, with the gaps filled that `fit_subspace` could fill."""
         record = pack(self.data(self.everything, standardised=True))
-        return np.asarray(run(_filled, record, gaps_in=record))[: len(self.values)]
+        return np.asarray(run(_filled, record))[: len(self.values)]
 
     def pieces(self, span: range) -> tuple[Int[np.ndarray, " trials"], Int[np.ndarray, " trials"]]:
         """The first row and the length of each trial's part in a span, which may be empty."""

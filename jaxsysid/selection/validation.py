@@ -36,7 +36,7 @@ class Validation:
             longest = min(len(folds[0].held_out), int(np.max(source.ends - source.starts)))
             settling = int(np.clip((longest - steps) // 4, 1, _SETTLING))
             history = settling + steps
-        self._parts = []
+        self._parts, self._values = [], source.values
         for _, held_out in folds:
             span = range(max(held_out.start - history, 0), held_out.stop)
             stacks, rows = source.stacks(span, len(held_out) + history)
@@ -69,7 +69,8 @@ class Validation:
         """The squared errors of one model for each fold. They are NaN or infinite on overflow."""
         sums = []
         for model, (stacks, blocks, counted) in zip(models, self._parts, strict=True):
-            errors = run(_errors, model, stacks, self._weights, leads=self.leads, copy=False)
+            options: dict[str, Any] = dict(gaps_in=self._values, leads=self.leads, copy=False)
+            errors = run(_errors, model, stacks, self._weights, **options)
             with np.errstate(over="ignore", invalid="ignore"):
                 sums.append(self._by_block(errors, blocks, counted))
         return np.stack(sums)

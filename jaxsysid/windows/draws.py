@@ -37,7 +37,7 @@ def draw_gaps(
 
     few, inverse = stride * channels, inverse_factor(root)
     precision = inverse.T @ inverse
-    unknown = jax.vmap(lambda known: jnp.flatnonzero(~known, size=few, fill_value=-1))(known)
+    unknown = lax.top_k(jnp.where(known, -1, jnp.arange(len(cov), dtype=jnp.float32)), few)[0]
     hard = (owners[:, 0] != owners[:, -1]) | (jnp.sum(~known, axis=1) > few)
 
     @jax.checkpoint
@@ -53,7 +53,7 @@ def draw_gaps(
         past = jnp.where(known, values, free + correction)[few : few + len(past)]
         return past, past[-few:]
 
-    windows = measured, known, free, owners, unknown, hard
+    windows = measured, known, free, owners, unknown.astype(jnp.int32), hard
     drawn = lax.scan(step, jnp.zeros(behind * channels, z.dtype), windows)[1]
     return drawn.reshape(-1, channels)[:size]
 

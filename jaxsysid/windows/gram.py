@@ -49,17 +49,15 @@ class Windows(eqx.Module):
 
     def complete(self) -> Bool[Array, " time"]:
         """Which rows start a window that lies in one trial and has no gap."""
-        record, length = self.record, self.length
-
-        def clear(bad: Array, span: int) -> Array:
-            before = jnp.cumsum(jnp.pad(bad, (1, span), constant_values=True), dtype=jnp.int32)
-            return before[span : span + record.size] == before[: record.size]
-
-        border = jnp.zeros(record.size, bool).at[record.ends - 1].set(True)
-        complete = clear(~jnp.isfinite(record.y).all(1) | ~record.is_real(), length)
-        complete &= clear(border, length - 1)
+        record, row = self.record, jnp.arange(self.record.size, dtype=jnp.int32)
+        # The row at which each sample makes a window stop, if it does.
+        stop = (
+            jnp.full_like(row, record.size).at[record.ends - 1].set(record.ends.astype(row.dtype))
+        )
         if record.n_inputs:
-            complete &= clear(~jnp.isfinite(record.u).all(1), length - 1 + self.needs_last_input)
+            stop = jnp.where(jnp.isfinite(record.u).all(1), stop, row + (not self.needs_last_input))
+        stop = jnp.where(jnp.isfinite(record.y).all(1) & record.is_real(), stop, row)
+        complete = lax.cummin(stop, reverse=True) - row >= self.length
         return complete if self.allowed is None else complete & self.allowed
 
     def gram_of(self, transform: Callable[[Array], Array]) -> Float[Array, "k k"]:
@@ -130,7 +128,7 @@ def _broken_record(windows: Windows) -> Sums:
     # +1 for the window just past each stretch, and -1 for its first.
     signs = -jnp.diff(jnp.pad(complete, 1).astype(jnp.int32))
     most = 2 * (record.size // length + 3)
-    rows = min(most, 128)
+    rows = min(most, max(2**14 // windows.width, 128))
     edges = jnp.flatnonzero(signs, size=most + rows, fill_value=record.size + 1)
 
     def changes(index: Array) -> tuple[Array, Array]:

@@ -58,9 +58,9 @@ def with_enough_windows(windows: Windows, channels: Channels, share: float, coun
 
 def _in_outage(z: Float[Array, "time channels"], longest: int) -> Bool[Array, " time"]:
     """Rows in a run of more than `longest` with nothing measured, which stay a gap."""
-    time, empty = jnp.arange(len(z)), jnp.isnan(z).all(1)
-    after = lax.cummin(jnp.where(empty, len(z), time), reverse=True)
-    return after - lax.cummax(jnp.where(empty, -1, time)) - 1 > longest
+    empty, window = jnp.isnan(z).all(1), ((longest + 1,), (1,))
+    starts = lax.reduce_window(jnp.pad(empty, longest), True, lax.bitwise_and, *window, "VALID")
+    return lax.reduce_window(starts, False, lax.bitwise_or, *window, "VALID")
 
 
 class _Pass(NamedTuple):

@@ -15,7 +15,7 @@ from ..core.routes import any_in_batch
 
 Reader = Callable[[Int[Array, "*shape"]], Float[Array, "*shape channels"]]
 
-_DIRECT_LAGS = 6  # Up to here, one product a lag beats the Fourier transform.
+_DIRECT_LAGS = 6  # Up to here, one plain product beats the Fourier transform.
 _MANY_CHANNELS = 32  # From here on, the products take longer than the reading.
 _CHUNK_VALUES = 2**18
 
@@ -63,14 +63,16 @@ def lag_sums(
     `read` gives the rows of `z`, and zeros past its end, which is at row `used` if that is given.
     """
 
-    def lead(index: Array) -> Array:
+    def only_counted(index: Array, rows: Array) -> Array:
         if counted is None:
-            return read(index)
-        keep = jnp.take(counted, index, mode="fill", fill_value=False)
-        return jnp.where(keep[..., None], read(index), 0)
+            return rows
+        return jnp.where(
+            jnp.take(counted, index, mode="fill", fill_value=False)[..., None], rows, 0
+        )
 
     if lags > _DIRECT_LAGS:
-        return _by_fourier(read, None if counted is None else lead, size, channels, lags, used)
+        lead = None if counted is None else lambda index: only_counted(index, read(index))
+        return _by_fourier(read, lead, size, channels, lags, used)
 
     if lags == 2 and counted is None and channels >= _MANY_CHANNELS:
         pairs = -(-size // 2)
@@ -82,10 +84,11 @@ def lag_sums(
         )
 
     def part(index: Array) -> tuple[Array, Array]:
-        first = transposed(lead(index))
-        return jnp.stack([first @ read(index + lag) for lag in range(lags)]), first.sum(1)
+        span = read(index[:, None] + jnp.arange(lags, dtype=index.dtype)).reshape(len(index), -1)
+        first = transposed(only_counted(index, span[:, :channels]))
+        return (first @ span).reshape(channels, lags, channels).swapaxes(0, 1), first.sum(1)
 
-    return sum_over_chunks(part, size, chunk_rows(size, channels), used)
+    return sum_over_chunks(part, size, chunk_rows(size, 2 * lags * channels, least=1024), used)
 
 
 def _of_pairs(read: Reader, index: Int[Array, " pairs"]) -> tuple[Array, Array]:

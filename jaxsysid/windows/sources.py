@@ -13,7 +13,7 @@ from ..core.calls import is_traced
 from ..core.data import Data
 from ..core.devices import on_cpu
 from ..core.progress import progress as progress_bar
-from ..core.record import Record
+from ..core.record import Record, aligned
 
 CHUNK_VALUES = 2**22  # 32 MiB in float64.
 LOADED_VALUES = 2**25  # A stored array up to this size is simply read.
@@ -82,11 +82,7 @@ def padded_chunks(y: Any, u: Any) -> Iterator[Record]:
 def _padded(x: Any, first: int, rows: int, size: int) -> Any:
     if isinstance(x, jax.Array) and not on_cpu():
         return jnp.pad(x[first : first + rows], ((0, size - rows), (0, 0)))
-    # JAX takes an aligned buffer as it is, which saves a second copy.
-    memory = np.empty(size * x.shape[1] + 16, x.dtype)
-    start = -memory.ctypes.data % 64 // x.dtype.itemsize
-    padded = memory[start : start + size * x.shape[1]].reshape(size, x.shape[1])
-    padded[:rows], padded[rows:] = np.asarray(x)[first : first + rows], 0
+    padded = aligned([np.asarray(x)[first : first + rows]], size)
     if not isinstance(x, jax.Array):
         return padded
     with jax.enable_x64(x.dtype == np.float64):

@@ -52,9 +52,9 @@ def survey(record: Record) -> Channels:
     has_gaps = ~jnp.isfinite(jnp.concatenate(totals)).all()
 
     def plain() -> tuple[Array, Array]:
-        counted = real if record.padded else jnp.ones_like(real)
+        counted = [real] if record.padded else []
         counts = [jnp.full_like(total, record.ends[-1]) for total in totals]
-        parts = [_moments(*each, counted) for each in zip(signals, totals, counts, strict=True)]
+        parts = [_moments(*each, *counted) for each in zip(signals, totals, counts, strict=True)]
         return jnp.concatenate(parts, axis=1), jnp.array(False)
 
     def around_gaps() -> tuple[Array, Array]:
@@ -71,13 +71,15 @@ def survey(record: Record) -> Channels:
     return Channels(mean, std, has_gaps, unusable)
 
 
-def _moments(x: Array, total: Array, count: Array, counted: Array) -> Float[Array, "2 channels"]:
+def _moments(x: Array, total: Array, count: Array, *counted: Array) -> Float[Array, "2 channels"]:
     """A second pass, about a rough mean, loses nothing to an offset and finds constants exactly."""
     rough = lax.stop_gradient(total / count)
-    first = column_sums(lambda x, counted: jnp.where(counted, x - rough, 0), x, counted) / count
-    second = (
-        column_sums(lambda x, counted: jnp.where(counted, rough - x, 0) ** 2, x, counted) / count
-    )
+
+    def deviations(x: Array, *counted: Array) -> Array:
+        return jnp.where(counted[0], x - rough, 0) if counted else x - rough
+
+    first = column_sums(deviations, x, *counted) / count
+    second = column_sums(lambda *rows: deviations(*rows) ** 2, x, *counted) / count
     variance = second - first**2
     constant = variance <= 16 * epsilon(x) * (second + epsilon(x) * rough**2)
     return jnp.stack([rough + first, jnp.where(constant, 0, safe_sqrt(variance))])

@@ -18,8 +18,8 @@ from ...core.linalg import cholesky, epsilon, identity
 from ...core.record import Record
 from ...windows.layout import Layout
 from ...windows.moments import Moments
-from .kernel import Settings, find_states
-from .windows import measure, observe
+from .kernel import Observed, Settings, find_states
+from .windows import measure, observe_for_any_ridge
 
 _HORIZONS = np.array([2, 3, 4, 6, 10, 15, 24, 40, 64])
 _WINDOWS_PER_COLUMN = 5
@@ -35,19 +35,21 @@ def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
     rungs = _HORIZONS[(columns <= np.minimum(windows / _WINDOWS_PER_COLUMN, _MOST_COLUMNS))]
     rungs = rungs if len(rungs) else _HORIZONS[:1]
     lags = min(int(rungs[-1]), _MOST_LAGS)
-    aic = run(_arx_criterion, record, side=(lags + 1) * channels, gaps_in=data, lags=lags)
+    aic = run(_arx_criterion, record, side=(lags + 1) * channels, lags=lags)
     # A model of `order` states needs a horizon that shows them all with room to spare.
     shown = math.ceil(order / p)
     wanted = max(2 * _least(aic), 2 * shown + 1, 4)
     return max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1), aic
 
 
-def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Array]:
-    """The order at which the criterion is least, which may be 0, and the criterion."""
-    k, p, m = settings.layout
+def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Array, Observed]:
+    """The order at which the criterion is least, which may be 0, the criterion, and its windows."""
+    k, p, _ = layout = settings.layout
     widest = settings._replace(rank=(k - 1) * p, stable=False)
-    criterion = run(_order_criterion, record, side=2 * k * (p + m), gaps_in=record, settings=widest)
-    return _least(criterion), criterion
+    criterion, observed = run(
+        _order_criterion, record, side=layout.width, copy=False, settings=widest
+    )
+    return _least(criterion), criterion.copy(), observed
 
 
 def shared_rank(order: int, layout: Layout) -> int:
@@ -78,16 +80,19 @@ def _arx_criterion(record: Record, *, lags: int) -> Float[Array, " lags+1"]:
     return jnp.where(spare > 0, log_determinant + 2 * p * regressors / spare, jnp.inf)
 
 
-def _order_criterion(record: Record | Moments, *, settings: Settings) -> Float[Array, " rank+1"]:
+def _order_criterion(
+    record: Record | Moments, *, settings: Settings
+) -> tuple[Float[Array, " rank+1"], Observed]:
     """The information about the future that each order leaves unused, plus a price per state."""
     no_ridge = jnp.zeros((), jax.tree.leaves(record)[0].dtype)
-    observed = observe(record, no_ridge, settings)
+    observed = observe_for_any_ridge(record, settings)
     states = find_states(observed, no_ridge, settings)
     squares = jnp.where(states.active, states.pairs.correlations**2, 0)
     information = -jnp.log(jnp.maximum(1 - squares, epsilon(squares)))
     unused = jnp.pad(lax.cumsum(information, reverse=True), (0, 1))
     price = state_price(observed.moments.count, layout=settings.layout)
-    return jnp.where(jnp.isinf(price), jnp.inf, unused + price * jnp.arange(settings.rank + 1))
+    criterion = unused + price * jnp.arange(settings.rank + 1)
+    return jnp.where(jnp.isinf(price), jnp.inf, criterion), observed
 
 
 def state_price(windows: Float[Array, ""], *, layout: Layout) -> Float[Array, ""]:

@@ -11,12 +11,13 @@ from ...core.calls import is_traced, replace, run
 from ...core.data import Data, refuse_empty_channels, refuse_infinities
 from ...core.record import Record
 from ...core.result import deliver
+from ...core.routes import on_one_record
 from ...windows.layout import Layout
 from ...windows.moments import Moments
 from ...windows.reading import as_source, own_horizon, packed
 from ..adequacy import check_windows, explain_windows, shorter_or_transposed
 from .choice import choose_horizon, choose_order, shared_rank
-from .kernel import Settings, find_states, realise
+from .kernel import Observed, Settings, find_states, realise
 from .result import SubspaceFit, truncate
 from .windows import observe
 
@@ -67,12 +68,14 @@ def fit_subspace(
     horizon = own_horizon(data, horizon)
     ridge = checks.penalty("ridge", ridge)
     record = packed(data)
-    settings, choice = choose_settings(data, record, order, horizon, method, stable, feedthrough)
-    if order is None:
-        fit = fit_shared(record, ridge, choice.order, settings)
-    else:
-        side = settings.layout.width
-        fit = run(fit_record, record, ridge, None, side=side, gaps_in=data, settings=settings)
+    with on_one_record():
+        options = method, stable, feedthrough
+        settings, choice = choose_settings(data, record, order, horizon, *options)
+        if choice.observed is None:
+            side = settings.layout.width
+            fit = run(fit_record, record, ridge, side=side, gaps_in=data, settings=settings)
+        else:
+            fit = _fit_chosen(choice, ridge, settings)
     if order is None or horizon is None:
         fit = replace(fit, criterion=choice.criterion, horizon_criterion=choice.aic)
     return deliver(fit, data, lambda status: explain_windows(status, data, settings.layout.horizon))
@@ -84,6 +87,7 @@ class Choice(NamedTuple):
     order: int
     criterion: Array | None
     aic: Array | None
+    observed: Observed | None = None  # The windows, if the order was chosen from them.
 
 
 def choose_settings(
@@ -104,7 +108,7 @@ def choose_settings(
     settings = subspace_settings(data, least_order, horizon, *options)
     if order is not None:
         return settings, Choice(least_order, None, aic)
-    order, criterion = choose_order(record, settings)
+    order, criterion, observed = choose_order(record, settings)
     if np.isinf(np.asarray(criterion)).all():
         if isinstance(data, Data):
             refuse_infinities(data)
@@ -115,7 +119,10 @@ def choose_settings(
             f"values ({settings.layout.width}), so every correlation is 1. Pass more data, or an "
             f"order and a ridge. {shorter_or_transposed(data)}"
         )
-    return settings._replace(rank=max(order, 1)), Choice(order, criterion, aic)
+    if settings.method == "auto":  # The answer is known by now, so one method's code will do.
+        settings = settings._replace(method="ssarx" if observed.feedback else "cca")
+        observed = observed if observed.feedback else observed._replace(feedback=None)
+    return settings._replace(rank=max(order, 1)), Choice(order, criterion, aic, observed)
 
 
 def subspace_settings(
@@ -134,28 +141,24 @@ def subspace_settings(
     )
 
 
-def fit_record(
-    record: Record | Moments, ridge: Array, order: Int[Array, ""] | None, *, settings: Settings
-) -> SubspaceFit:
-    """The kernel of `fit_subspace`. Given an `order`, it switches off the states after those."""
+def fit_record(record: Record | Moments, ridge: Array, *, settings: Settings) -> SubspaceFit:
+    """The kernel of `fit_subspace`."""
     observed = observe(record, ridge, settings)
-    states = find_states(observed, ridge, settings)
-    return realise(observed, states if order is None else states.first(order), ridge, settings)
+    return realise(observed, find_states(observed, ridge, settings), ridge, settings)
 
 
-def fit_shared(record: Record | Moments, ridge: Any, order: int, settings: Settings) -> SubspaceFit:
-    """Fit at this order with a program that the orders near it share. A failure does not raise.
+def _fit_chosen(choice: Choice, ridge: Any, settings: Settings) -> SubspaceFit:
+    """Fit with a program that the orders near the chosen one share.
 
     Order 0 gives one state that nothing drives and nothing sees.
     """
-    settings = settings._replace(rank=shared_rank(order, settings.layout))
-    fit = run(
-        fit_record,
-        record,
-        ridge,
-        np.int32(order),
-        side=settings.layout.width,
-        gaps_in=record,
-        settings=settings,
-    )
-    return truncate(fit, max(order, 1))
+    settings = settings._replace(rank=shared_rank(choice.order, settings.layout))
+    order, side = np.int32(choice.order), settings.layout.width
+    fit = run(_fit_first_states, choice.observed, ridge, order, side=side, settings=settings)
+    return truncate(fit, max(choice.order, 1))
+
+
+def _fit_first_states(
+    observed: Observed, ridge: Array, order: Int[Array, ""], *, settings: Settings
+) -> SubspaceFit:
+    return realise(observed, find_states(observed, ridge, settings).first(order), ridge, settings)

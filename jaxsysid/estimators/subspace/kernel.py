@@ -47,7 +47,7 @@ class Observed(NamedTuple):
     moments: Covariance  # In the columns of the layout.
     channels: Channels
     record: Record | None
-    feedback: Bool[Array, ""] | bool
+    feedback: Bool[Array, ""] | None  # None if it was not looked for.
     halves: Halves | None  # None if the ridge is in the moments, which only "cca" allows.
 
     @staticmethod
@@ -56,7 +56,7 @@ class Observed(NamedTuple):
     ) -> "Observed":
         """From moments without a ridge."""
         layout = settings.layout
-        feedback: Array | bool = False
+        feedback = None
         if layout.inputs and settings.method != "cca":
             feedback = shows_feedback(moments, layout, record, channels, settings.feedthrough)
         return Observed(moments, channels, record, feedback, Halves.given_inputs(moments, layout))
@@ -120,7 +120,9 @@ def realise(observed: Observed, states: States, ridge: Array, settings: Settings
 
 
 def _is_ssarx(observed: Observed, settings: Settings) -> Bool[Array, ""]:
-    return jnp.asarray(observed.feedback) | (settings.method == "ssarx")
+    return jnp.asarray(
+        observed.feedback if settings.method == "auto" else settings.method == "ssarx"
+    )
 
 
 def _equations(
@@ -143,10 +145,10 @@ def _equations(
 
     def rejected(mirrored: Array) -> Array | bool:
         # A loop keeps its record from growing, so there the windows must speak for the poles.
-        if record is not None and feedback is False:
+        if record is not None and feedback is None:
             return False
         significant = step().rejects(mirrored, raw, moments.count, k)
-        return significant if record is None else significant & feedback
+        return significant if record is None or feedback is None else significant & feedback
 
     A, run_length = stabilise(raw, C, record, channels, settings.stable, rejected)
 

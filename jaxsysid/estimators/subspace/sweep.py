@@ -16,6 +16,7 @@ from ...core.doubling import radius
 from ...core.linalg import positive_or_one, safe_sqrt
 from ...core.record import Record, pack
 from ...core.result import Status, deliver, first_failure, seal
+from ...core.routes import on_one_record
 from ...windows.covariance import window_covariance
 from ...windows.gram import Windows
 from ...windows.reading import windows_of
@@ -48,6 +49,7 @@ class SubspaceSweep(SubspaceFit):
     radius: Float[Array, " ridges"]
 
 
+@on_one_record()
 def sweep_subspace(
     data: Any,
     *,
@@ -148,7 +150,7 @@ def _sweep(
 
     def validate(training: Observed, held_out: HeldOut, settings: Settings) -> tuple[Array, ...]:
         if settings.method == "cca":  # Spares the program the checks that only a loop needs.
-            training = training._replace(feedback=False)
+            training = training._replace(feedback=None)
 
         def attempt(ridge: Array) -> tuple[Array, Array]:
             fit = realise(training, find_states(training, ridge, settings), ridge, settings)

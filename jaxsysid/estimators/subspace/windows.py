@@ -1,5 +1,7 @@
 """From a record to the covariance of its windows, as the subspace fits need it."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -20,13 +22,17 @@ def measure(
     return window_covariance(windows, channels, columns, ridge), channels, record
 
 
+def observe_for_any_ridge(record: Record | Moments, settings: Settings) -> Observed:
+    """Measure a record, and leave the ridge to `find_states`."""
+    layout, no_ridge = settings.layout, jnp.zeros((), jax.tree.leaves(record)[0].dtype)
+    return Observed.of(*measure(record, 2 * layout.horizon, layout.columns, no_ridge), settings)
+
+
 def observe(record: Record | Moments, ridge: Float[Array, ""], settings: Settings) -> Observed:
     """Measure a record for fits at this one ridge."""
     layout = settings.layout
     if settings.method != "cca":
-        return Observed.of(
-            *measure(record, 2 * layout.horizon, layout.columns, 0 * ridge), settings
-        )
+        return observe_for_any_ridge(record, settings)
     # One factorisation serves, if nothing needs the windows without the ridge.
     measured = measure(record, 2 * layout.horizon, layout.columns, ridge * layout.whitened)
-    return Observed(*measured, feedback=False, halves=None)
+    return Observed(*measured, feedback=None, halves=None)
