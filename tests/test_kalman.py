@@ -215,3 +215,28 @@ def test_a_diffuse_likelihood_holds_when_the_noise_is_at_rounding_level(rng):
     model = sid.StateSpace(A=1, C=1, Q=noise**2, R=(noise / 100) ** 2)
     exact = stats.norm.logpdf(np.diff(walk), scale=noise).sum()
     assert_allclose(sid.log_likelihood(model, walk), exact, atol=0.1)
+
+
+@pytest.mark.parametrize("dtype, noise", [("float32", 1e-9), ("float64", 1e-19)])
+def test_noise_under_rounding_filters_like_none(dtype, noise):
+    plant = random_system(4, 3, radius=0.9, seed=1)
+    faint, small = (
+        sid.StateSpace(A=plant.A, C=plant.C, Q=np.eye(4), R=[r] * 3) for r in (noise, 1e-9)
+    )
+    y = sample(small, SAMPLES).y
+    joint = JointGaussian(small, np.zeros((SAMPLES, 0)))
+    exact = joint.given(y)[0][joint.x]
+    states = sid.kalman_smoother(faint, jax.numpy.asarray(y) if dtype == "float32" else y)
+    assert states.mean.dtype == dtype
+    assert_allclose(states.mean, exact, atol=0.01 * exact.std())
+
+
+@pytest.mark.parametrize("wander", [0.3, 1e-9])
+def test_a_long_history_forecasts_as_its_filter_does_however_long_the_memory(rng, wander):
+    level = sid.StateSpace(A=1.0, C=1.0, Q=wander, R=1.0)
+    y = rng.standard_normal(9000) + np.linspace(5, 0, 9000)
+    x, P = y[0], 1 + wander
+    for value in y[1:]:
+        x, P = x + P / (P + 1) * (value - x), P / (P + 1) + wander
+    ahead = sid.forecast(level, y, 1)
+    assert_allclose([ahead.mean.item(), ahead.std.item() ** 2], [x, P + 1], rtol=1e-6)

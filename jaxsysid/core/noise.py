@@ -84,7 +84,7 @@ def sensor(model: "StateSpace", seen: Bool[Array, " p"] | None = None) -> Sensor
 def regular(model: "StateSpace") -> tuple["StateSpace", Float[Array, " n"]]:
     """An equivalent model that filters safely, and the size of its state units in the old ones.
 
-    Singular noise gets a floor at rounding level. States are rescaled so that one unit is about
+    Singular or very faint noise gets a floor. States are rescaled so that one unit is about
     what a few samples can resolve, which gives "tiny" and "huge" a meaning whatever the data's
     units.
     """
@@ -93,7 +93,10 @@ def regular(model: "StateSpace") -> tuple["StateSpace", Float[Array, " n"]]:
     tame = A / jnp.maximum(radius(A, 8), 1)
     reach = jnp.sum((C @ finite_gramian(tame, Q, n, n)[0]) * C, axis=1)
     noiseless = jnp.where(reach > 0, eps**0.6 * reach, eps**2 * positive_or_one(jnp.sum(C**2, 1)))
-    floor = jnp.where(R > 0, 4 * eps * min(len(R), 64) * R * (model.R.ndim - 1), noiseless)
+    # Noise under the rounding of the variance that it is added to would wreck the gain.
+    floor = jnp.where(
+        30 * eps * reach < R, 4 * eps * min(len(R), 64) * R * (model.R.ndim - 1), noiseless
+    )
     resolved = jnp.diag(finite_gramian(tame.T, (C.T / (R + floor)) @ C, n, n)[0])
     unit = jnp.exp2(jnp.round(-jnp.log2(positive_or_one(resolved)) / 2))
 

@@ -5,20 +5,21 @@ import functools
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ..core import checks
-from ..core.calls import is_traced, replace
+from ..core.calls import is_traced, known_complete, replace
 from ..core.data import Data
 from ..core.frames.timeline import Timeline, Timelines
 from ..core.labels import Labels, Names, numbered
 from ..core.linalg import safe_sqrt
-from ..core.model import Model
+from ..core.model import Model, StateSpace
 from ..core.noise import variances
 from ..core.printing import Printable
-from .filtering import Filter, Summary, summarise
+from .filtering import Filter, Summary, start_matters, summarise
 from .simulate import coming_inputs, respond, runnable
 from .start import Start, default_start, plausible_start
 from .trials import (
@@ -31,6 +32,8 @@ from .trials import (
     run_on_trials,
     stack_like,
 )
+
+_RECENT = 2048
 
 
 class Forecast(Printable):
@@ -120,9 +123,25 @@ def forecast(model: Model, history: Any, steps: int, *, u: Any = None) -> Any:
         (trials, steps, model.n_outputs), f"steps={steps:,}", "Ask for fewer steps at a time."
     )
     coming = stack_like(history, coming_inputs(model, u, steps, history))
-    return continuing(
-        model, history, run_on_trials(forecast_kernel, model, history, coming, each="trial")
+    forecasts = _from_the_end(model, history, coming) or run_on_trials(
+        forecast_kernel, model, history, coming, each="trial"
     )
+    return continuing(model, history, forecasts)
+
+
+def _from_the_end(model: Model, history: Data, coming: list[Array]) -> Forecast | None:
+    """The forecast from the end of one long trial, if the filter forgets all that came before."""
+    if not isinstance(model, StateSpace) or isinstance(history.y, list):
+        return None
+    if len(history.y) < 4 * _RECENT or any(
+        map(is_traced, jax.tree.leaves((model, history, coming)))
+    ):
+        return None
+    if not known_complete(history.u):  # Missing inputs are guessed from the whole trial.
+        return None
+    recent = jax.tree.map(lambda x: x[-_RECENT:], history)
+    forecast, remembers = run_on_trials(_linear_forecasts, model, recent, coming, each="trial")
+    return None if remembers else forecast
 
 
 def continuing(model: Model, history: Data, forecasts: Any) -> Any:
@@ -143,10 +162,17 @@ def continuing(model: Model, history: Data, forecasts: Any) -> Any:
 @functools.singledispatch
 def forecast_kernel(model: Any, stacks: list[Trial], coming: list[Array]) -> list[Forecast]:
     """The forecasts of each stack of histories, under its coming inputs."""
+    return [forecasts for forecasts, _ in _linear_forecasts(model, stacks, coming)]
+
+
+def _linear_forecasts(
+    model: StateSpace, stacks: list[Trial], coming: list[Array]
+) -> list[tuple[Forecast, Bool[Array, " stack"]]]:
+    """With each forecast, whether it depends on the first state."""
     filter = Filter.of(model)
     scaled, usual = filter.model, default_start(filter.model)
 
-    def ahead(start: Start, summary: Summary, u: Array) -> Forecast:
+    def ahead(start: Start, summary: Summary, u: Array) -> tuple[Forecast, Array]:
         x, P = summary.evidence.correct(start.cov - filter.steady.P, summary.x, summary.P)
 
         def spread(P: Array, _: None) -> tuple[Array, Array]:
@@ -154,7 +180,7 @@ def forecast_kernel(model: Any, stacks: list[Trial], coming: list[Array]) -> lis
 
         variance = lax.scan(spread, P, length=len(u))[1] + variances(model.R)
         mean = respond(scaled, u - model.u_offset, x) + model.y_offset
-        return Forecast(mean, safe_sqrt(variance))
+        return Forecast(mean, safe_sqrt(variance)), start_matters(summary.evidence.reach)
 
     forecasts = []
     for trials, u in zip(stacks, coming, strict=True):

@@ -128,7 +128,7 @@ def unstack(data: Data, stacks: list[PyTree], *, per_sample: bool = True) -> Any
     results = PerTrial([None] * len(lengths))
     for group, result in zip(_groups(lengths), stacks, strict=True):
         for row, i in enumerate(group):
-            index = (row, slice(lengths[i] if per_sample else None))
+            index = (row, slice(lengths[i])) if per_sample else (row,)
             results[i] = jax.tree.map(lambda x, index=index: x[index], result)
     return results if isinstance(data.y, list) else results[0]
 

@@ -69,9 +69,9 @@ def one_stretch(data: Data) -> tuple[Any, Any]:
 
 
 def padded_chunks(y: Any, u: Any) -> Iterator[Record]:
-    """A concrete record in chunks of at most seven sizes, so that few programs are compiled."""
+    """A concrete record in chunks of at most eight sizes, so that few programs are compiled."""
     channels = y.shape[1] + u.shape[1]
-    sizes = [32] + [max((CHUNK_VALUES >> k) // channels, 64) for k in (7, 4, 3, 2, 1, 0)]
+    sizes = [32] + [max((CHUNK_VALUES >> k) // channels, 64) for k in (10, 7, 4, 3, 2, 1, 0)]
     for first in range(0, len(y), sizes[-1]):
         rows = min(len(y) - first, sizes[-1])
         size = next(size for size in sizes if size >= rows)

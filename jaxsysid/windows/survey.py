@@ -1,5 +1,6 @@
 """The mean and scale of each channel, and whether a record has gaps."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -75,11 +76,14 @@ def _moments(x: Array, total: Array, count: Array, *counted: Array) -> Float[Arr
     """A second pass, about a rough mean, loses nothing to an offset and finds constants exactly."""
     rough = lax.stop_gradient(total / count)
 
-    def deviations(x: Array, *counted: Array) -> Array:
-        return jnp.where(counted[0], x - rough, 0) if counted else x - rough
+    def average(term: Callable[[Array], Array], power: int) -> Array:
+        def kept(x: Array, *counted: Array) -> Array:
+            return (jnp.where(counted[0], term(x), 0) if counted else term(x)) ** power
 
-    first = column_sums(deviations, x, *counted) / count
-    second = column_sums(lambda *rows: deviations(*rows) ** 2, x, *counted) / count
+        return column_sums(kept, x, *counted) / count
+
+    # Written in two ways, or XLA would store the deviations to share them.
+    first, second = average(lambda x: x + -rough, 1), average(lambda x: x - rough, 2)
     variance = second - first**2
     constant = variance <= 16 * epsilon(x) * (second + epsilon(x) * rough**2)
     return jnp.stack([rough + first, jnp.where(constant, 0, safe_sqrt(variance))])
