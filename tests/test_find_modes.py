@@ -10,6 +10,7 @@ from scipy.optimize import linear_sum_assignment
 import jaxsysid as sid
 
 from . import reference
+from .test_closed_loop import closed_loop
 
 DT, SAMPLES, HORIZON = 0.02, 5000, 30
 FREQUENCY, DAMPING = np.array([2.5, 6.0]), 0.02
@@ -170,3 +171,15 @@ def test_bad_arguments_are_named():
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.slow
+def test_a_force_that_reacts_to_the_outputs_is_refused(rng):
+    turn = 0.99 * np.exp(0.4j)
+    A = [[turn.real, -turn.imag], [turn.imag, turn.real]]
+    plant = sid.StateSpace(A=A, B=[[1.0], [0.0]], C=[[1.0, 0.0]])
+    references = rng.standard_normal((SAMPLES, 1))
+    loose, damped = (closed_loop(plant, np.array([[gain]]), references, rng) for gain in (0, 0.2))
+    assert_allclose(sid.find_modes(loose, horizon=HORIZON).poles, [turn], atol=0.01)
+    with pytest.raises(ValueError, match="feedback"):
+        sid.find_modes(damped, horizon=HORIZON)

@@ -18,6 +18,8 @@ NO_INPUTS = range(len(KINDS))
         ("fit_subspace", NO_INPUTS),
         ("fit_subspace", [104, 192]),  # Growth that drowns the inputs.
         ("moments", [198, 773]),  # Too high an order, with a stray pole outside the circle.
+        # A short record that needs a longer horizon, and a decay that sinks under the last digit.
+        pytest.param("fit_subspace, automatic", [562, 1019], marks=pytest.mark.slow),
         pytest.param("refine", [475], marks=pytest.mark.slow),  # No noise, so no best likelihood.
     ],
 )

@@ -41,6 +41,11 @@ def positive_or_one(x: Array) -> Array:
     return jnp.where(x > 0, x, 1)
 
 
+def unless_constant(std: Array, level: Array) -> Array:
+    """A channel's spread, or exactly zero if that is only the rounding of its level."""
+    return jnp.where(std <= 4 * epsilon(std) * jnp.abs(level), 0, std)
+
+
 def column_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " columns"]:
     """`term(*arrays).sum(0)`, for a `term` that works row by row."""
     rows, columns = arrays[0].shape

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from ..core import checks
 from ..core.calls import run
 from ..core.doubling import finite_gramian
-from ..core.linalg import epsilon, positive_or_one, safe_sqrt
+from ..core.linalg import epsilon, positive_or_one, safe_sqrt, unless_constant
 from ..core.model import Model, StateSpace, unlabelled
 from ..core.recursion import discounted_sum, in_blocks, observability
 from ..core.routes import rarely
@@ -72,7 +72,7 @@ def _score(model: Any, stacks: list[Trial], *, steps: int | None) -> Array:
     mean = summed([t.y for t in stacks]) / positive_or_one(samples)
     spread = safe_sqrt(summed([t.y - mean for t in stacks], 2))
     level = jnp.sqrt(samples) * (jnp.abs(mean) + jnp.abs(model.y_offset))
-    constant = spread <= 4 * epsilon(mean) * level
+    constant = unless_constant(spread, level) == 0
 
     weights = jnp.where(constant, 0, samples / jnp.where(constant, 1, spread) ** 2)
     miss = safe_sqrt(summed(prediction_errors(model, stacks, weights, steps), 2))

@@ -9,9 +9,11 @@ from jaxtyping import Array, Bool, Float
 from ..core.calls import replace, run
 from ..core.data import Data, as_list
 from ..core.record import Record, pack
+from ..estimators.subspace.feedback import shows_feedback
 from ..windows.covariance import window_covariance
 from ..windows.layout import Layout
 from ..windows.reading import windows_of
+from .spans import standardise
 
 _MOST_SIGNALS = 32
 _USUAL_SIDE, _LARGEST_SIDE = 240, 1000  # Of the past, for an automatic horizon.
@@ -34,11 +36,8 @@ def signals(data: Data) -> tuple[Data, Float[np.ndarray, "signals outputs"]]:
     """
     y = np.concatenate([np.asarray(trial, np.float64) for trial in as_list(data.y)])
     gaps = np.isnan(y)
-    level = np.nanmax(y, 0) if gaps.any() else y[0]  # A measured value: a constant cancels exactly.
-    z, seen = np.where(gaps, 0, y - level), len(y) - gaps.sum(0)
-    z = np.where(gaps, 0, z - z.sum(0) / seen)
-    std = np.sqrt(np.einsum("tc,tc->c", z, z) / seen)
-    z, back = z / np.where(std > 0, std, 1), None
+    z, _, std = standardise(y)
+    z, back = np.where(gaps, 0, z), None
     if (most := int(np.clip(len(y) // 200, 4, _MOST_SIGNALS))) < data.n_outputs:
         basis = _principal_directions(z, most)
         for _ in range(10 * gaps.any()):
@@ -87,17 +86,28 @@ def _slow_frequency(data: Data) -> float:
 def window_moments(data: Data, horizon: int) -> WindowMoments:
     """The moments of the outputs as they are, and of the inputs standardised."""
     layout = Layout(horizon, data.n_outputs, data.n_inputs)
-    cov, complete = run(_window_moments, pack(data), side=len(layout.columns), layout=layout)
+    cov, complete, feedback = run(_window_moments, pack(data), side=layout.width, layout=layout)
+    if feedback:
+        raise ValueError(
+            "u reacts to y: the record shows feedback, which would bias every mode. For the modes "
+            "of the structure, use modes(fit_subspace(data).model). For those of the loop as it "
+            "ran, leave out u."
+        )
     count = int(np.count_nonzero(complete))
     pairs = [np.count_nonzero(complete[lag:] & complete[: -lag or None]) for lag in range(horizon)]
     return WindowMoments(np.asarray(cov), layout, count, np.array(pairs) / max(count, 1))
 
 
-def _window_moments(record: Record, *, layout: Layout) -> tuple[Array, Bool[Array, " time"]]:
+def _window_moments(
+    record: Record, *, layout: Layout
+) -> tuple[Array, Bool[Array, " time"], Array | None]:
     # Gaps are filled even in a long record, or weak modes would rest on a few of its windows.
     windows, channels = windows_of(record, 2 * layout.horizon, enough=(0.5, 1000))
-    # Only the covariance is read, and this ridge spares its factor the careful route.
-    cov = window_covariance(windows, channels, layout.columns, jnp.ones(windows.width)).cov
+    # Only the test for feedback reads the factor. Without it, a ridge spares the careful route.
+    ridge = jnp.full(windows.width, not layout.inputs, channels.mean.dtype)
+    moments, feedback = window_covariance(windows, channels, layout.columns, ridge), None
+    if layout.inputs:
+        feedback = shows_feedback(moments, layout, windows.record, channels, None)
     scale = channels.scale.at[layout.outputs :].set(1)
     unit = jnp.tile(scale, windows.length)[layout.columns]
-    return cov * jnp.outer(unit, unit), windows.complete()
+    return moments.cov * jnp.outer(unit, unit), windows.complete(), feedback

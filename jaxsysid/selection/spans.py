@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from ..core.calls import replace, run
 from ..core.data import Data
 from ..core.labels import Labels
+from ..core.linalg import unless_constant
 from ..core.model import StateSpace
 from ..core.record import Record, pack, padded_length
 from ..inference.trials import Trial, stack, stack_like
@@ -37,6 +38,18 @@ def folds(samples: int) -> list[Fold]:
     ]
 
 
+def standardise(values: Float[np.ndarray, "time channels"]) -> tuple[Any, Any, Any]:
+    """The channels at zero mean and unit variance, with their gaps, and their means and scales."""
+    gaps = np.isnan(values)
+    # About a measured value, a constant cancels exactly.
+    level = np.nanmax(values, 0) if gaps.any() else values[0]
+    z, seen = np.where(gaps, 0, values - level), len(values) - gaps.sum(0)
+    rest = z.sum(0) / seen
+    z = np.where(gaps, 0, z - rest)
+    std = run(unless_constant, np.sqrt(np.einsum("tc,tc->c", z, z) / seen), level)
+    return np.where(gaps, np.nan, z / np.where(std > 0, std, np.inf)), level + rest, std
+
+
 class Source:
     """A record in float64 on the host, and the mean and scale of each channel of `[y, u]`."""
 
@@ -46,10 +59,8 @@ class Source:
         self.ends = np.cumsum(data.lengths)
         self.starts = self.ends - data.lengths
         self.everything = range(len(self.values))
-        self.mean, std = np.nanmean(self.values, axis=0), np.nanstd(self.values, axis=0)
-        self.std = np.where(std > 1e-14 * np.abs(self.mean), std, 0)
+        self.standardised, self.mean, self.std = standardise(self.values)
         self.per_std = (self.std > 0) / np.where(self.std > 0, self.std, 1)
-        self.standardised = (self.values - self.mean) * self.per_std
         self._template = data
         self._data: Data = self.data(self.everything)
         self._stacks = stack(self._data)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..core.calls import replace
 from ..core.doubling import mirror_poles, radius
-from ..core.linalg import epsilon, positive_or_one, safe_sqrt
+from ..core.linalg import epsilon, positive_or_one, safe_sqrt, unless_constant
 from ..core.model import StateSpace
 from ..core.routes import rarely
 from ..inference.trials import Trial, total
@@ -39,7 +39,7 @@ class Spread(NamedTuple):
         rough = average(stacks)
         mean = rough + average([x - rough for x in stacks])
         std = safe_sqrt(average([(x - mean) ** 2 for x in stacks]))
-        return Spread(mean, jnp.where(std > 4 * epsilon(std) * jnp.abs(mean), std, 0))
+        return Spread(mean, unless_constant(std, mean))
 
     def is_far_from(self, offset: Float[Array, " channels"]) -> Flag:
         rounding = 4 * epsilon(offset) * jnp.abs(offset)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, PyTree
 
-from ..core.linalg import epsilon, positive_or_one, safe_sqrt
+from ..core.linalg import epsilon, positive_or_one, safe_sqrt, unless_constant
 from ..core.record import Record
 from ..core.routes import rarely
 from .gram import Windows, window_sums
@@ -50,8 +50,7 @@ class Totals(NamedTuple):
 
     def channels(self) -> Channels:
         weight, mean, squares, _ = self.samples
-        variance = squares / positive_or_one(weight)
-        std = jnp.where(variance <= (4 * epsilon(mean) * mean) ** 2, 0, safe_sqrt(variance))
+        std = unless_constant(safe_sqrt(squares / positive_or_one(weight)), mean)
         return Channels(mean, std, jnp.array(False), self.infinite | (weight == 0).any())
 
 

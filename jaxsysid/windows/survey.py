@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..core.linalg import column_sums, epsilon, positive_or_one, safe_sqrt
+from ..core.linalg import column_sums, epsilon, positive_or_one, safe_sqrt, unless_constant
 from ..core.record import Record
 from ..core.result import Status
 from ..core.routes import rarely
@@ -85,5 +85,5 @@ def _moments(x: Array, total: Array, count: Array, *counted: Array) -> Float[Arr
     # Written in two ways, or XLA would store the deviations to share them.
     first, second = average(lambda x: x + -rough, 1), average(lambda x: x - rough, 2)
     variance = second - first**2
-    constant = variance <= 16 * epsilon(x) * (second + epsilon(x) * rough**2)
-    return jnp.stack([rough + first, jnp.where(constant, 0, safe_sqrt(variance))])
+    std = safe_sqrt(jnp.where(variance <= 16 * epsilon(x) * second, 0, variance))
+    return jnp.stack([rough + first, unless_constant(std, rough)])

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ...core.calls import run
-from ...core.data import Data
+from ...core.data import Data, as_list
 from ...core.linalg import cholesky, epsilon, identity
 from ...core.record import Record
 from ...windows.layout import Layout
@@ -22,7 +22,7 @@ from .kernel import Observed, Settings, find_states
 from .windows import measure, observe_for_any_ridge
 
 _HORIZONS = np.array([2, 3, 4, 6, 10, 15, 24, 40, 64])
-_WINDOWS_PER_COLUMN = 5
+_WINDOWS_PER_COLUMN, _FEWEST_PER_COLUMN = 5, 2
 _MOST_COLUMNS = 1536
 _MOST_LAGS = 32
 
@@ -30,16 +30,27 @@ _MOST_LAGS = 32
 def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
     """About twice the order of the best ARX fit, if the record allows, and each one's AIC."""
     p, channels = data.n_outputs, data.n_outputs + data.n_inputs
-    windows = np.maximum(np.array(data.lengths) - 2 * _HORIZONS[:, None] + 1, 0).sum(1)
-    columns = 2 * _HORIZONS * channels
-    rungs = _HORIZONS[(columns <= np.minimum(windows / _WINDOWS_PER_COLUMN, _MOST_COLUMNS))]
-    rungs = rungs if len(rungs) else _HORIZONS[:1]
+    rungs = _rungs(data, _WINDOWS_PER_COLUMN)
     lags = min(int(rungs[-1]), _MOST_LAGS)
     aic = run(_arx_criterion, record, side=(lags + 1) * channels, lags=lags)
     # A model of `order` states needs a horizon that shows them all with room to spare.
     shown = math.ceil(order / p)
     wanted = max(2 * _least(aic), 2 * shown + 1, 4)
     return max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1), aic
+
+
+def longer_horizons(data: Data, horizon: int) -> list[int]:
+    """Those to try if the data has all the states that this one can show."""
+    return [int(rung) for rung in _rungs(data, _FEWEST_PER_COLUMN) if rung > horizon][:2]
+
+
+def _rungs(data: Data, windows_per_column: int) -> Int[np.ndarray, " rungs"]:
+    windows = np.maximum(np.array(data.lengths) - 2 * _HORIZONS[:, None] + 1, 0).sum(1)
+    # Repeated samples say nothing new, as when a decay has sunk under the sensor's last digit.
+    changes = sum(np.diff(y, axis=0).any(1).sum() for y in map(np.asarray, as_list(data.y)))
+    most = np.minimum(np.minimum(windows, changes) / windows_per_column, _MOST_COLUMNS)
+    allowed = 2 * _HORIZONS * (data.n_outputs + data.n_inputs) <= most
+    return _HORIZONS[: max(allowed.sum(), 1)]
 
 
 def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Array, Observed]:

@@ -1,6 +1,6 @@
 """`fit_subspace`: a state-space model from the canonical correlations of past and future."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -16,7 +16,7 @@ from ...windows.layout import Layout
 from ...windows.moments import Moments
 from ...windows.reading import as_source, own_horizon, packed
 from ..adequacy import check_windows, explain_windows, shorter_or_transposed
-from .choice import choose_horizon, choose_order, shared_rank
+from .choice import choose_horizon, choose_order, longer_horizons, shared_rank
 from .kernel import Observed, Settings, find_states, realise
 from .result import SubspaceFit, truncate
 from .windows import observe
@@ -101,28 +101,45 @@ def choose_settings(
             "a concrete record shows its choice in .order and .horizon."
         )
     least_order, aic = 1 if order is None else checks.count("order", order), None
+    horizons = [horizon]
     if horizon is None:
         assert isinstance(data, Data) and isinstance(record, Record)
         subspace_settings(data, 1, 2, *options)  # Refuses what no horizon can mend.
         horizon, aic = choose_horizon(data, record, least_order)
-    settings = subspace_settings(data, least_order, horizon, *options)
+        horizons = [horizon, *longer_horizons(data, horizon)]
     if order is not None:
-        return settings, Choice(least_order, None, aic)
-    order, criterion, observed = choose_order(record, settings)
-    if np.isinf(np.asarray(criterion)).all():
-        if isinstance(data, Data):
-            refuse_infinities(data)
-            refuse_empty_channels(data)
-        raise ValueError(
-            f"y has too few samples to choose an order at horizon={horizon}: its "
-            f"{sum(data.lengths)} samples, less any gaps, give no more windows than a window has "
-            f"values ({settings.layout.width}), so every correlation is 1. Pass more data, or an "
-            f"order and a ridge. {shorter_or_transposed(data)}"
-        )
-    if settings.method == "auto":  # The answer is known by now, so one method's code will do.
-        settings = settings._replace(method="ssarx" if observed.feedback else "cca")
-        observed = observed if observed.feedback else observed._replace(feedback=None)
-    return settings._replace(rank=max(order, 1)), Choice(order, criterion, aic, observed)
+        return subspace_settings(data, order, horizon, *options), Choice(least_order, None, aic)
+
+    best = None
+    for each in horizons:
+        settings = subspace_settings(data, 1, each, *options)
+        order, criterion, observed = choose_order(record, settings)
+        if np.isinf(np.asarray(criterion)).all():
+            break
+        best = _as_found(settings, order, observed), Choice(order, criterion, aic, observed)
+        if order < len(criterion) - 1:  # Otherwise the horizon may hide further states.
+            break
+    return best or _refuse_to_choose(data, horizon)
+
+
+def _as_found(settings: Settings, order: int, observed: Observed) -> Settings:
+    """Once the test for feedback has run, the code of one method will do."""
+    method = "ssarx" if observed.feedback else "cca"
+    return settings._replace(
+        rank=max(order, 1), method=method if settings.method == "auto" else settings.method
+    )
+
+
+def _refuse_to_choose(data: Data | Moments, horizon: int) -> NoReturn:
+    if isinstance(data, Data):
+        refuse_infinities(data)
+        refuse_empty_channels(data)
+    raise ValueError(
+        f"y has too few samples to choose an order at horizon={horizon}: its "
+        f"{sum(data.lengths)} samples, less any gaps, give no more windows than a window has "
+        f"values ({2 * horizon * (data.n_outputs + data.n_inputs)}), so every correlation is 1. "
+        f"Pass more data, or an order and a ridge. {shorter_or_transposed(data)}"
+    )
 
 
 def subspace_settings(

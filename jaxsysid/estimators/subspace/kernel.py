@@ -145,7 +145,7 @@ def _equations(
 
     def rejected(mirrored: Array) -> Array | bool:
         # A loop keeps its record from growing, so there the windows must speak for the poles.
-        if record is not None and feedback is None:
+        if record is not None and settings.method == "cca":
             return False
         significant = step().rejects(mirrored, raw, moments.count, k)
         return significant if record is None or feedback is None else significant & feedback

@@ -149,9 +149,6 @@ def _sweep(
     fold = record.size // _FOLDS
 
     def validate(training: Observed, held_out: HeldOut, settings: Settings) -> tuple[Array, ...]:
-        if settings.method == "cca":  # Spares the program the checks that only a loop needs.
-            training = training._replace(feedback=None)
-
         def attempt(ridge: Array) -> tuple[Array, Array]:
             fit = realise(training, find_states(training, ridge, settings), ridge, settings)
             model = jax.tree.map(lambda x: jnp.where(fit.ok, x, 0), fit.model)
