@@ -33,7 +33,7 @@ from .trials import (
     stack_like,
 )
 
-_RECENT = 2048
+_RECENT = 2048  # Samples, within which most filters forget their start.
 
 
 class Forecast(Printable):

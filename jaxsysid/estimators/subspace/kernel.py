@@ -145,10 +145,11 @@ def _equations(
 
     def rejected(mirrored: Array) -> Array | bool:
         # A loop keeps its record from growing, so there the windows must speak for the poles.
-        if record is not None and settings.method == "cca":
+        if record is None:
+            return step().rejects(mirrored, raw, moments.count, k)
+        if feedback is None or settings.method == "cca":
             return False
-        significant = step().rejects(mirrored, raw, moments.count, k)
-        return significant if record is None or feedback is None else significant & feedback
+        return feedback & step().rejects(mirrored, raw, moments.count, k)
 
     A, run_length = stabilise(raw, C, record, channels, settings.stable, rejected)
 
