@@ -174,12 +174,15 @@ def test_bad_arguments_are_named():
 
 
 @pytest.mark.slow
-def test_a_force_that_reacts_to_the_outputs_is_refused(rng):
+def test_a_force_that_reacts_to_the_outputs_is_refused_but_a_filtered_one_is_not(rng):
     turn = 0.99 * np.exp(0.4j)
     A = [[turn.real, -turn.imag], [turn.imag, turn.real]]
     plant = sid.StateSpace(A=A, B=[[1.0], [0.0]], C=[[1.0, 0.0]])
     references = rng.standard_normal((SAMPLES, 1))
     loose, damped = (closed_loop(plant, np.array([[gain]]), references, rng) for gain in (0, 0.2))
     assert_allclose(sid.find_modes(loose, horizon=HORIZON).poles, [turn], atol=0.01)
+    clean = closed_loop(plant, np.zeros((1, 1)), rng.standard_normal((4 * SAMPLES, 1)), rng, 0.02)
+    decimated = sid.Data(*(signal.decimate(x, 4, axis=0) for x in (clean.y, clean.u)))
+    assert np.abs(sid.find_modes(decimated, horizon=HORIZON).poles - turn**4).min() < 0.005
     with pytest.raises(ValueError, match="feedback"):
         sid.find_modes(damped, horizon=HORIZON)

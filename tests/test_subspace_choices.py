@@ -82,3 +82,21 @@ def test_the_sweep_scores_each_ridge_by_the_forecasts_of_its_own_fit():
 def test_the_sweep_refuses_bad_arguments(rng, arguments, message):
     with pytest.raises(ValueError, match=message):
         sid.sweep_subspace(rng.standard_normal((500, 2)), order=4, horizon=10, **arguments)
+
+
+def test_gaps_in_the_inputs_count_after_a_complete_record_of_the_same_shape():
+    data = sample(random_system(2, 1, 1), 1000)
+    sid.fit_subspace(data, horizon=4)
+    u = np.where(np.arange(1000)[:, None] % 200 // 10 == 5, np.nan, data.u)
+    chosen = sid.fit_subspace(sid.Data(data.y, u), horizon=4)
+    told = sid.fit_subspace(sid.Data(data.y, u), order=chosen.order, horizon=4)
+    assert_allclose(chosen.model.D, told.model.D, atol=1e-8)
+
+
+def test_concrete_jax_data_may_choose_its_order_and_forecast_inside_a_callers_jit():
+    y = jax.numpy.asarray(sample(PLANT, 9000).y)
+
+    def scaled(factor):
+        return factor * sid.forecast(sid.fit_subspace(y, horizon=4).model, y, 3).mean
+
+    assert_allclose(jax.jit(scaled)(2.0), scaled(2.0), rtol=1e-5)

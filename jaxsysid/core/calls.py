@@ -47,7 +47,9 @@ def run[T](
     signature = (kernel, settings, traced, *dtypes, *[getattr(x, "shape", ()) for x in leaves])
     if (routes := _routes.get(signature)) is None:
         make_room()
-        routes = _routes[signature] = frozenset() if traced else likely_routes((args, gaps_in))
+        routes = _routes[signature] = (
+            frozenset() if traced else likely_routes(args if gaps_in is None else gaps_in)
+        )
     if traced:
         dtype = jnp.result_type(jnp.float32, *dtypes) if dtypes else jnp.result_type(float)
         ruled_out = ("gaps",) if gaps_in is not None and known_complete(gaps_in) else ()

@@ -58,23 +58,31 @@ def only_routes(compiled: frozenset[str] | None) -> Iterator[dict[str, jax.Ref]]
 @contextmanager
 def on_one_record() -> Iterator[None]:
     """Give each new program in this block the routes that the earlier ones turned out to need."""
-    token = _met.set(_met.get() or set())
+    token = _met.set(set(_met.get() or ()))
     try:
         yield
     finally:
         _met.reset(token)
 
 
-def likely_routes(arguments: PyTree) -> frozenset[str]:
+def likely_routes(data: PyTree) -> frozenset[str]:
     """The routes without which a new program would probably be compiled in vain."""
-    has_gaps = any(np.ndim(x) > 1 and np.isnan(x).any() for x in jax.tree.leaves(arguments))
+    arrays = (x for x in jax.tree.leaves(data) if np.ndim(x) > 1 and not _is_spread(x))
+    has_gaps = any(np.isnan(x).any() for x in arrays)
     return _meet({"gaps"} if has_gaps else set()).union(_met.get() or ())
 
 
+def _is_spread(x: Any) -> bool:
+    return isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
+
+
 def routes_to_add(missed: dict[tuple[str, ...], Array]) -> frozenset[str]:
-    """Those that a run has missed. Values that went past untreated gaps say nothing of the rest."""
+    """Those that a run has missed."""
     needed = {r for names, flags in missed.items() for r in compress(names, np.array(flags))}
-    return _meet(needed & {"gaps"} or needed & {"mostly gaps"} or needed)
+    for route in ("gaps", "mostly gaps"):
+        if route in needed:  # The values that went past it say nothing of the other routes.
+            return _meet({route})
+    return _meet(needed)
 
 
 def _meet(routes: set[str]) -> frozenset[str]:
@@ -95,6 +103,8 @@ def rarely[T](
     """Return `rare()` if it is needed, and `usual()` otherwise.
 
     `rare` must also be right where it is not needed, since a whole batch takes it together.
+    A flag cannot leave `shard_map`, `vmap(grad(...))`, or a loop or branch that a batch takes
+    unevenly. Trace those under `only_routes(None)`.
     """
     if route in _ruled_out.get():
         return usual()

@@ -139,8 +139,9 @@ def _from_the_end(model: Model, history: Data, coming: list[Array]) -> Forecast 
         return None
     if not known_complete(history.u):  # Missing inputs are guessed from the whole trial.
         return None
-    recent = jax.tree.map(lambda x: x[-_RECENT:], history)
-    forecast, remembers = run_on_trials(_linear_forecasts, model, recent, coming, each="trial")
+    with jax.core.eval_context():  # Inside a caller's `jit`, a slice would otherwise be traced.
+        recent = jax.tree.map(lambda x: x[-_RECENT:], history)
+        forecast, remembers = run_on_trials(_linear_forecasts, model, recent, coming, each="trial")
     return None if remembers else forecast
 
 

@@ -11,7 +11,8 @@ from ..core.data import Data, concrete_data
 from ..core.printing import Printable
 from ..core.threads import quiet_blas
 from ..estimators.adequacy import check_windows
-from ..inference.modes import Modes
+from ..estimators.subspace.fit import fit_subspace
+from ..inference.modes import Modes, modes
 from .modal_clusters import clearest, persistent_groups
 from .modal_poles import Decomposition, Poles
 from .modal_record import WindowMoments, signals, suitable_horizon, window_moments
@@ -102,7 +103,7 @@ def find_modes(
         )
     horizon = int(horizon)
     check_windows(reduced, max_order or 3, horizon)
-    moments = window_moments(reduced, horizon)
+    moments, feedback = window_moments(reduced, horizon)
     _refuse_too_few(moments, data)
 
     with quiet_blas(len(moments.cov) // 2):
@@ -115,7 +116,26 @@ def find_modes(
         candidates = np.flatnonzero(np.abs(_damping(poles.rate)) < 1.5 * max_damping)
         groups = persistent_groups(poles.take(candidates), len(orders), moments.windows)
         groups = [candidates[members] for members in groups]
-        return _summarise(decomposition, poles, groups, back, data, max_damping)
+        found = _summarise(decomposition, poles, groups, back, data, max_damping)
+    if feedback:
+        _refuse_bias(found, reduced, most)
+    return found
+
+
+def _refuse_bias(found: FoundModes, data: Data, order: int) -> None:
+    """Filtering both ways looks like feedback too. So ask a fit that feedback cannot bias."""
+    options: dict[str, Any] = dict(method="ssarx", stable=False, feedthrough=True)
+    model = fit_subspace(data, order=order, horizon=found.horizon, **options).model
+    distance = np.abs(found.poles[:, None] - modes(model).poles).min(1)
+    speed = 2 * np.pi * found.frequency * data.dt
+    allowed = speed * (3 * found.damping_std + 0.1 * np.abs(found.damping) + 1e-3)
+    in_band = speed < 0.75 * np.pi  # Beyond that lie the poles of the filter itself.
+    if not len(distance) or (in_band & (distance > allowed)).any():
+        raise ValueError(
+            "u reacts to y: the record shows feedback, which biases the modes. For those of the "
+            "structure, use modes(fit_subspace(data).model). For those of the loop as it ran, "
+            "leave out u."
+        )
 
 
 def _refuse_too_few(moments: WindowMoments, data: Data) -> None:

@@ -83,19 +83,14 @@ def _slow_frequency(data: Data) -> float:
     return (np.searchsorted(power, power[-1] / 4) + 2) / length
 
 
-def window_moments(data: Data, horizon: int) -> WindowMoments:
-    """The moments of the outputs as they are, and of the inputs standardised."""
+def window_moments(data: Data, horizon: int) -> tuple[WindowMoments, bool]:
+    """The moments of the outputs as they are, and of standardised inputs; and any feedback."""
     layout = Layout(horizon, data.n_outputs, data.n_inputs)
     cov, complete, feedback = run(_window_moments, pack(data), side=layout.width, layout=layout)
-    if feedback:
-        raise ValueError(
-            "u reacts to y: the record shows feedback, which would bias every mode. For the modes "
-            "of the structure, use modes(fit_subspace(data).model). For those of the loop as it "
-            "ran, leave out u."
-        )
     count = int(np.count_nonzero(complete))
     pairs = [np.count_nonzero(complete[lag:] & complete[: -lag or None]) for lag in range(horizon)]
-    return WindowMoments(np.asarray(cov), layout, count, np.array(pairs) / max(count, 1))
+    overlap = np.array(pairs) / max(count, 1)
+    return WindowMoments(np.asarray(cov), layout, count, overlap), bool(feedback)
 
 
 def _window_moments(

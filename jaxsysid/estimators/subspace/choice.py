@@ -5,6 +5,7 @@ runs as the first states of the next power of two.
 """
 
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +40,9 @@ def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
     return max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1), aic
 
 
-def longer_horizons(data: Data, horizon: int) -> list[int]:
+def longer_horizons(data: Data, horizon: int) -> Iterator[int]:
     """Those to try if the data has all the states that this one can show."""
-    return [int(rung) for rung in _rungs(data, _FEWEST_PER_COLUMN) if rung > horizon][:2]
+    yield from [int(rung) for rung in _rungs(data, _FEWEST_PER_COLUMN) if rung > horizon][:2]
 
 
 def _rungs(data: Data, windows_per_column: int) -> Int[np.ndarray, " rungs"]:
@@ -57,10 +58,8 @@ def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Arr
     """The order at which the criterion is least, which may be 0, the criterion, and its windows."""
     k, p, _ = layout = settings.layout
     widest = settings._replace(rank=(k - 1) * p, stable=False)
-    criterion, observed = run(
-        _order_criterion, record, side=layout.width, copy=False, settings=widest
-    )
-    return _least(criterion), criterion.copy(), observed
+    criterion, observed = run(_order_criterion, record, side=layout.width, settings=widest)
+    return _least(criterion), criterion, observed
 
 
 def shared_rank(order: int, layout: Layout) -> int:

@@ -1,5 +1,7 @@
 """`fit_subspace`: a state-space model from the canonical correlations of past and future."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -101,17 +103,17 @@ def choose_settings(
             "a concrete record shows its choice in .order and .horizon."
         )
     least_order, aic = 1 if order is None else checks.count("order", order), None
-    horizons = [horizon]
+    longer: Iterable[int] = ()
     if horizon is None:
         assert isinstance(data, Data) and isinstance(record, Record)
         subspace_settings(data, 1, 2, *options)  # Refuses what no horizon can mend.
         horizon, aic = choose_horizon(data, record, least_order)
-        horizons = [horizon, *longer_horizons(data, horizon)]
+        longer = longer_horizons(data, horizon)
     if order is not None:
         return subspace_settings(data, order, horizon, *options), Choice(least_order, None, aic)
 
     best = None
-    for each in horizons:
+    for each in chain([horizon], longer):
         settings = subspace_settings(data, 1, each, *options)
         order, criterion, observed = choose_order(record, settings)
         if np.isinf(np.asarray(criterion)).all():
@@ -134,11 +136,12 @@ def _refuse_to_choose(data: Data | Moments, horizon: int) -> NoReturn:
     if isinstance(data, Data):
         refuse_infinities(data)
         refuse_empty_channels(data)
+    width = Layout(horizon, data.n_outputs, data.n_inputs).width
     raise ValueError(
         f"y has too few samples to choose an order at horizon={horizon}: its "
         f"{sum(data.lengths)} samples, less any gaps, give no more windows than a window has "
-        f"values ({2 * horizon * (data.n_outputs + data.n_inputs)}), so every correlation is 1. "
-        f"Pass more data, or an order and a ridge. {shorter_or_transposed(data)}"
+        f"values ({width}), so every correlation is 1. Pass more data, or an order and a ridge. "
+        f"{shorter_or_transposed(data)}"
     )
 
 
@@ -171,7 +174,8 @@ def _fit_chosen(choice: Choice, ridge: Any, settings: Settings) -> SubspaceFit:
     """
     settings = settings._replace(rank=shared_rank(choice.order, settings.layout))
     order, side = np.int32(choice.order), settings.layout.width
-    fit = run(_fit_first_states, choice.observed, ridge, order, side=side, settings=settings)
+    arguments, record = (choice.observed, ridge, order), choice.observed and choice.observed.record
+    fit = run(_fit_first_states, *arguments, side=side, gaps_in=record, settings=settings)
     return truncate(fit, max(choice.order, 1))
 
 
