@@ -30,7 +30,7 @@ from ...core.recursion import observability
 from ...core.routes import any_in_batch, is_compiled, rarely
 from ...windows.survey import Channels
 
-_PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
+PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
 _RESTARTS = 16  # Spare pieces, for growth, and to start afresh after long gaps in the inputs.
 
 
@@ -45,7 +45,7 @@ class Response(NamedTuple):
 def longest_run(A: Float[Array, "n n"]) -> Int[Array, ""]:
     """How long a simulation may run before a growing mode drowns the digits of the others."""
     growth = jnp.log(jnp.maximum(radius(lax.stop_gradient(A), 16), 1 + 1e-5))
-    return jnp.clip(-jnp.log(epsilon(A)) / 4 / growth, 2 * len(A), _PIECE).astype(jnp.int32)
+    return jnp.clip(-jnp.log(epsilon(A)) / 4 / growth, 2 * len(A), PIECE).astype(jnp.int32)
 
 
 def fit_response(
@@ -61,7 +61,7 @@ def fit_response(
 
     With `most`, only about so many samples are read, in pieces from all over the record.
     """
-    size = min(_PIECE, record.longest)
+    size = min(PIECE, record.longest)
     basis, mixing = _response_basis(A, C, size, run_length)
     grams = _piece_grams(basis, record, channels, run_length, most)
     rows = jnp.maximum(grams[:, -len(C) - 1, -len(C) - 1].sum(), 1)  # The constant input's square.

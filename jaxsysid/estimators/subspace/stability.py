@@ -14,9 +14,10 @@ from ...core.record import Record
 from ...core.routes import rarely
 from ...windows.survey import Channels
 from ..growth import stability_costs_too_much
-from .input_response import fit_response, longest_run
+from .input_response import PIECE, fit_response, longest_run
 
 _ENOUGH = 2**14  # Samples, to tell which of two simulations is the better by far.
+_MOST_WORK = 2**28  # Each piece of a simulation takes the outputs times the cube of the order.
 
 
 def stabilise(
@@ -54,10 +55,11 @@ def _is_unstable(
     if record is None:
         return rejected
     run_length = longest_run(A)
+    most = min(_ENOUGH, min(record.longest, PIECE) * (_MOST_WORK // (C.size * A.size)))
 
     def error(A: Array) -> Array:
         return jnp.abs(
-            jnp.trace(fit_response(A, C, record, channels, run_length, True, _ENOUGH).error)
+            jnp.trace(fit_response(A, C, record, channels, run_length, True, most).error)
         )
 
     growing, stable = lax.map(error, jnp.stack([A, mirrored]))
