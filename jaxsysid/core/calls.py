@@ -148,7 +148,7 @@ def _lean_program(
     with jax.default_matmul_precision("highest"), only_routes(routes) as missed:
         result = kernel(*_cast(args, dtype), **dict(settings))
     # In one array, since each would take its own trip to the host.
-    return result, {tuple(missed): jnp.stack([x[...] for x in missed.values()])} if missed else {}
+    return result, {tuple(missed): jnp.stack([*missed.values()])} if missed else {}
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -156,7 +156,7 @@ def _whole_program(
     kernel: Callable, settings: tuple, dtype: np.dtype, ruled_out: tuple[str, ...], args: PyTree
 ) -> Any:
     def function(*args: PyTree) -> Any:
-        with only_routes(None), without_routes(*ruled_out):
+        with without_routes(*ruled_out):
             return kernel(*args, **dict(settings))
 
     return shielded(function, _succeeded, in_groups)(*_cast(args, dtype))

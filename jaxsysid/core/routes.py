@@ -15,14 +15,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import set_current_trace, take_current_trace
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Bool, PyTree
 
 
 class _Plan(NamedTuple):
     compiled: frozenset[str]
-    missed: dict[str, jax.Ref]  # Mutable, so that a flag can leave a loop or a branch.
-    trace: Any  # The outermost one, which owns the flags.
+    missed: dict[str, Array]
+    trace: Any
 
 
 _plan: ContextVar[_Plan | None] = ContextVar("plan", default=None)
@@ -44,13 +44,12 @@ def without_routes(*routes: str) -> Iterator[None]:
 
 
 @contextmanager
-def only_routes(compiled: frozenset[str] | None) -> Iterator[dict[str, jax.Ref]]:
-    """Trace with only these rare routes, or all, and collect whether each other one was needed."""
-    with take_current_trace() as trace:
-        missed: dict[str, jax.Ref] = {}
-    token = _plan.set(None if compiled is None else _Plan(compiled, missed, trace))
+def only_routes(compiled: frozenset[str]) -> Iterator[dict[str, Array]]:
+    """Trace with only these rare routes, and collect whether each of the others was needed."""
+    plan = _Plan(compiled, {}, get_opaque_trace_state())
+    token = _plan.set(plan)
     try:
-        yield missed
+        yield plan.missed
     finally:
         _plan.reset(token)
 
@@ -97,23 +96,24 @@ def is_compiled(route: str) -> bool:
     return route not in _ruled_out.get() and (plan is None or route in plan.compiled)
 
 
+def require(route: str, needed: Bool[Array, ""]) -> None:
+    """Ask for a route on behalf of code that looks at `is_compiled`."""
+    rarely(route, needed, tuple, tuple)
+
+
 def rarely[T](
     route: str, needed: Bool[Array, ""], rare: Callable[[], T], usual: Callable[[], T]
 ) -> T:
     """Return `rare()` if it is needed, and `usual()` otherwise.
 
     `rare` must also be right where it is not needed, since a whole batch takes it together.
-    A flag cannot leave `shard_map`, `vmap(grad(...))`, or a loop or branch that a batch takes
-    unevenly. Trace those under `only_routes(None)`.
     """
     if route in _ruled_out.get():
         return usual()
     plan = _plan.get()
-    if plan and route not in plan.compiled:
-        if route not in plan.missed:
-            with set_current_trace(plan.trace):
-                plan.missed[route] = jax.new_ref(jnp.array(False), grad=False)
-        _raise_flag(plan.missed[route], needed)
+    # A flag cannot leave a loop or a branch, so inside those the route is always compiled.
+    if plan and route not in plan.compiled and plan.trace == get_opaque_trace_state():
+        plan.missed[route] = plan.missed.get(route, False) | needed
         return usual()
     # Without the checkpoint, a gradient would store residuals for the route not taken.
     return jax.lax.cond(any_in_batch(needed), jax.checkpoint(lambda: rare()), usual)
@@ -128,16 +128,6 @@ def any_in_batch(flag: Bool[Array, ""]) -> Bool[Array, ""]:
 @any_in_batch.def_vmap
 def _reduce_over_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return any_in_batch(jnp.any(flag)), False
-
-
-@jax.custom_batching.custom_vmap
-def _raise_flag(flag: jax.Ref, needed: Bool[Array, ""]) -> None:
-    flag[...] |= needed
-
-
-@_raise_flag.def_vmap
-def _raise_for_batch(size: int, batched: list, flag: jax.Ref, needed: Array) -> tuple[None, None]:
-    return _raise_flag(flag, jnp.any(needed)), None
 
 
 def select(condition: Bool[Array, ""], chosen: PyTree, other: PyTree) -> PyTree:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 
 from ..core.linalg import epsilon, positive_or_one, safe_sqrt, unless_constant
 from ..core.record import Record
-from ..core.routes import only_routes, rarely
+from ..core.routes import rarely
 from .gram import Windows, window_sums
 from .lags import chunk_rows, sum_over_chunks
 from .scatter import Rows, Running, Scatter
@@ -98,8 +98,7 @@ def advance(
     specs = whole, spread, spread if chunk.n_inputs else whole, whole
     mapped = jax.shard_map(own_part, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
     u = chunk.u if chunk.n_inputs else chunk.u[: chunk.size // _devices(mesh, axes)]
-    with only_routes(None):
-        return mapped(totals, chunk.y, u, forgetting)
+    return mapped(totals, chunk.y, u, forgetting)
 
 
 def _devices(mesh: Any, axes: tuple[Hashable, ...]) -> int:

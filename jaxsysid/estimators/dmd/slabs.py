@@ -22,7 +22,6 @@ from ...core.labels import Labels
 from ...core.linalg import compress_rows, row_gram, symmetric
 from ...core.record import Record
 from ...core.result import Status
-from ...core.routes import only_routes
 from ...windows import sources
 from ...windows.reading import windows_of
 from .kernel import Settings, as_fit
@@ -130,8 +129,7 @@ def _fit_shards(
         out_specs=(whole, PartitionSpec(axes), whole),
         check_vma=False,
     )
-    with only_routes(None):
-        return _with_rows(*mapped(y, u, ridge))
+    return _with_rows(*mapped(y, u, ridge))
 
 
 def _fit_file(y: Any, u: Any, ridge: Any, settings: Settings) -> DMDFit:

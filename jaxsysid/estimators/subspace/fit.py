@@ -13,7 +13,7 @@ from ...core.calls import is_traced, replace, run
 from ...core.data import Data, refuse_empty_channels, refuse_infinities
 from ...core.record import Record
 from ...core.result import deliver
-from ...core.routes import on_one_record
+from ...core.routes import on_one_record, require
 from ...windows.layout import Layout
 from ...windows.moments import Moments
 from ...windows.reading import as_source, own_horizon, packed
@@ -182,4 +182,5 @@ def _fit_chosen(choice: Choice, ridge: Any, settings: Settings) -> SubspaceFit:
 def _fit_first_states(
     observed: Observed, ridge: Array, order: Int[Array, ""], *, settings: Settings
 ) -> SubspaceFit:
+    require("gaps", observed.channels.has_gaps)
     return realise(observed, find_states(observed, ridge, settings).first(order), ridge, settings)

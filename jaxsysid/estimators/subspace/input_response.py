@@ -126,11 +126,10 @@ def _piece_grams(
     """For each piece, the Gram matrix of `[basis; (filtered input; input) for each; outputs]`."""
     size, p = basis.shape[1], record.n_outputs
     u, borders = record.u, record.ends
-    if record.n_inputs:
+    if record.n_inputs and is_compiled("gaps"):
         whole = record.u, jnp.zeros(_RESTARTS, jnp.int32)
         u, restarts = rarely("gaps", channels.has_gaps, lambda: _mend_inputs(record), lambda: whole)
-        if is_compiled("gaps"):
-            borders = jnp.sort(jnp.concatenate([borders, restarts]))
+        borders = jnp.sort(jnp.concatenate([borders, restarts]))
     # Growth shortens the pieces. It is ruled out where their length is a constant.
     slots = record.size // size + len(record.ends)
     slots += _RESTARTS * (len(borders) > len(record.ends) or isinstance(length, jax.Array))
