@@ -100,3 +100,11 @@ def test_concrete_jax_data_may_choose_its_order_and_forecast_inside_a_callers_ji
         return factor * sid.forecast(sid.fit_subspace(y, horizon=4).model, y, 3).mean
 
     assert_allclose(jax.jit(scaled)(2.0), scaled(2.0), rtol=1e-5)
+
+
+def test_many_outputs_and_states_give_the_true_response_to_the_inputs():
+    plant = random_system(24, 16, 2, noise=1e-4)
+    trials = [sample(plant, length, seed=length) for length in (900, 1500)]
+    data = sid.Data([trial.y for trial in trials], [trial.u for trial in trials])
+    model = sid.fit_subspace(data, order=24, horizon=4, stable=False).model
+    assert_allclose(*(reference.impulse_response(m, 10) for m in (model, plant)), atol=1e-2)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ...core.bridge import bridge
 from ...core.calls import replace
+from ...core.devices import chunk_values
 from ...core.doubling import radius
 from ...core.linalg import (
     cholesky,
@@ -32,6 +33,7 @@ from ...windows.survey import Channels
 
 PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
 _RESTARTS = 16  # Spare pieces, for growth, and to start afresh after long gaps in the inputs.
+_PIECE_VALUES = 2**15
 
 
 class Response(NamedTuple):
@@ -165,6 +167,37 @@ def _piece_grams(
     )
 
 
+def _without_first_states(
+    grams: Float[Array, "pieces features features"], free: Array, forced: Array, weight: Array
+) -> tuple[Float[Array, "pieces n unknowns+1"], Float[Array, "unknowns unknowns+1"]]:
+    """How each piece's best first state follows from the unknowns, and what they all explain."""
+    r, p, n = free.shape
+    m = (grams.shape[1] - r - p) // (r + 1)
+
+    def together(grams: Array) -> tuple[Array, Array]:
+        reach = jnp.einsum("saf,aic->sfci", grams[:, :r], free)
+        own = jnp.einsum("sbci,bid->scd", reach[:, :r], free)
+        shared = jnp.einsum("skbci,bid->sckd", reach[:, r:-p].reshape(-1, m, r + 1, n, p), forced)
+        shared = shared.reshape(len(grams), n, -1)
+        seen = jnp.einsum("soci,io->sc", reach[:, -p:], weight)
+        own += 16 * epsilon(own) * positive_or_one(own * identity(own)) * identity(own)
+        eliminated = jnp.linalg.solve(own, jnp.concatenate([shared, seen[..., None]], axis=2))
+        return eliminated, jnp.einsum("scq,scr->qr", shared, eliminated)
+
+    if grams.shape[1] * n * p < chunk_values(_PIECE_VALUES):
+        return together(grams)
+
+    # One by one, which bounds the memory, and lets the spare pieces cost nothing.
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(together, grams[:1]))
+
+    def add(total: Array, gram: Array) -> tuple[Array, Array]:
+        eliminated, explained = lax.cond(any_in_batch(gram.any()), together, lambda _: zeros, gram)
+        return total + explained, eliminated[0]
+
+    explained, eliminated = lax.scan(add, zeros[1], grams[:, None])
+    return eliminated, explained
+
+
 def _solve(
     grams: Float[Array, "pieces features features"],
     mixing: Float[Array, "basis outputs n"],
@@ -186,14 +219,7 @@ def _solve(
     ).reshape(m * (n + p), -1)
     target = jnp.einsum("jao,io,aic->jc", total[:, -p:].reshape(m, r + 1, p), weight, forced)
 
-    reach = jnp.einsum("saf,aic->sfci", grams[:, :r], free)
-    own = jnp.einsum("sbci,bid->scd", reach[:, :r], free)
-    shared = jnp.einsum("skbci,bid->sckd", reach[:, r:-p].reshape(-1, m, r + 1, n, p), forced)
-    shared = shared.reshape(len(grams), n, -1)
-    seen = jnp.einsum("soci,io->sc", reach[:, -p:], weight)
-    own += 16 * eps * positive_or_one(own * identity(own)) * identity(own)
-    eliminated = jnp.linalg.solve(own, jnp.concatenate([shared, seen[..., None]], axis=2))
-    explained = jnp.einsum("scq,scr->qr", shared, eliminated)
+    eliminated, explained = _without_first_states(grams, free, forced, weight)
 
     # A constant into the state is redundant unless a pole sits at 1, so it is held back more.
     floor = jnp.full((m, n + p), 64 * eps).at[-1, :n].set(eps**0.5).ravel().astype(grams.dtype)
