@@ -8,7 +8,7 @@ import time
 
 import jax
 import numpy as np
-from harness import warm
+from harness import once, warm
 
 import jaxsysid as sid
 from jaxsysid.core import calls
@@ -54,6 +54,13 @@ def compilations(y):
     print("30 lengths:", sum("backend_compile" in name for name in events), "compilations")
 
 
+def automatic(y):
+    gappy = np.where(np.random.default_rng(0).random(y.shape) < 0.2, np.nan, y)
+    for name, record in (("complete", y), ("20% gaps", gappy)):
+        seconds, _ = once(lambda record=record: sid.fit_subspace(record))
+        print(f"first fit with an automatic order and horizon, {name}: {seconds:.1f} s")
+
+
 def overhead(name, call):
     """The call's time with its kernel's result at hand."""
     program, results = calls._lean_program, []
@@ -69,6 +76,7 @@ if __name__ == "__main__":
     plant = sid.datasets.random_system(6, 3)
     y = sid.datasets.sample(plant, 3000).y
     compilations(y)
+    automatic(y)
     overhead("fit_dmd", lambda: sid.fit_dmd(y))
     overhead("fit_subspace", lambda: sid.fit_subspace(y, order=6, horizon=10))
     overhead("log_likelihood", lambda: sid.log_likelihood(plant, y))
