@@ -240,3 +240,31 @@ def test_a_long_history_forecasts_as_its_filter_does_however_long_the_memory(rng
         x, P = x + P / (P + 1) * (value - x), P / (P + 1) + wander
     ahead = sid.forecast(level, y, 1)
     assert_allclose([ahead.mean.item(), ahead.std.item() ** 2], [x, P + 1], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_filter_with_a_long_memory_scores_as_a_plain_one_and_differentiates(rng):
+    full = general_model(rng, order=4, radius=0.999)
+    A, B, C, D, R, P0 = full.A, full.B, full.C, full.D, full.R, 1e3 * np.eye(4)
+
+    def model(drive):
+        return sid.StateSpace(A=A, B=B, C=C, D=D, Q=1e-5 * drive * np.eye(4), R=R, P0=P0)
+
+    data = sample(model(1.0), 700)
+    x, P, errors = np.zeros(4), P0, []
+    for t, y in enumerate(data.y[:-2]):
+        u = data.u[t : t + 3]
+        errors.append(data.y[t + 2] - C @ (A @ (A @ x + B @ u[0]) + B @ u[1]) - D @ u[2])
+        gain = A @ P @ C.T @ np.linalg.inv(C @ P @ C.T + R)
+        x = A @ x + B @ u[0] + gain @ (y - C @ x - D @ u[0])
+        P = (A - gain @ C) @ P @ A.T + 1e-5 * np.eye(4)
+    counted = data.y[4:]
+    ratio = np.linalg.norm(errors[2:], axis=0) / np.linalg.norm(counted - counted.mean(0), axis=0)
+    assert_allclose(sid.score(model(1.0), data, steps=3), 100 * (1 - ratio), 1e-9)
+
+    def mean_score(drive):
+        return sid.score(model(drive), data, steps=3).mean()
+
+    slope = (mean_score(1.001) - mean_score(0.999)) / 0.002
+    with jax.enable_x64():
+        assert_allclose(jax.grad(mean_score)(1.0), slope, 1e-4)

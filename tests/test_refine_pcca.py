@@ -51,6 +51,15 @@ def test_a_strong_prior_gives_diagonal_noise_and_a_long_record_needs_none(y, mod
     assert 0 < sid.refine_pcca(model, y).prior < 0.02 * LONG
 
 
+def test_collinear_channels_reach_the_shrunken_noise_in_a_few_steps(y):
+    y = np.c_[y[:, :-1], y[:, 0] - y[:, 1]]
+    start = fit(y).model
+    refined = sid.refine_pcca(start, y, prior=100, max_steps=30).model
+    # The posterior mean under the prior, if the states were known.
+    expected = (LONG * start.Psi1 + 100 * np.diag(np.diag(start.Psi1))) / (LONG + 100)
+    assert_allclose(np.linalg.eigvalsh(refined.Psi1), np.linalg.eigvalsh(expected), rtol=0.15)
+
+
 def test_the_gradient_through_gaps_matches_finite_differences(rng, y, model):
     y = reference.with_gaps(rng, y[:80], 0.2)
     change = jax.tree.map(lambda x: 1e-3 * x * rng.standard_normal(x.shape), model)

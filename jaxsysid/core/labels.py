@@ -40,6 +40,9 @@ class Labels:
         return {"s": "Hz", "ms": "kHz"}.get(span, f"cycles per {span}")
 
 
+NO_LABELS = Labels()
+
+
 class Labelled:
     """The labels of a record or a model, as attributes."""
 

@@ -1,6 +1,7 @@
 """Small dense linear algebra: factors and solves that survive rank deficiency."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,9 +42,9 @@ def positive_or_one(x: Array) -> Array:
     return jnp.where(x > 0, x, 1)
 
 
-def unless_constant(std: Array, level: Array) -> Array:
+def unless_constant(std: Any, level: Any) -> Any:
     """A channel's spread, or exactly zero if that is only the rounding of its level."""
-    return jnp.where(std <= 4 * epsilon(std) * jnp.abs(level), 0, std)
+    return std * ~(std <= 4 * epsilon(std) * abs(level))
 
 
 def column_sums(term: Callable[..., Array], *arrays: Array) -> Float[Array, " columns"]:

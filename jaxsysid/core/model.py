@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from . import checks, printing
 from .calls import is_traced, replace, run
 from .doubling import radius_tolerance
-from .labels import Labelled, Labels, relabelled
+from .labels import NO_LABELS, Labelled, Labels, relabelled
 from .noise import predictor_gain
 
 
@@ -43,9 +43,6 @@ class Model(printing.Printable, Labelled):
         facts: dict[str, Any] = {"batch": batch} if batch else {}
         precision = f"{self.y_offset.dtype}{', traced' * is_traced(self.y_offset)}"
         return facts | {"order": self.order, **printing.channels_and_dt(self), "dtype": precision}
-
-
-_NO_LABELS = Labels()
 
 
 class StateSpace(Model):
@@ -151,7 +148,7 @@ def _batched_gain(model: StateSpace) -> Array:
 
 def unlabelled[M: Model](model: M) -> M:
     """The model as kernels take it."""
-    return replace(model, labels=_NO_LABELS)
+    return replace(model, labels=NO_LABELS)
 
 
 def one_model(model: Any) -> Model:

@@ -93,10 +93,9 @@ def regular(model: "StateSpace") -> tuple["StateSpace", Float[Array, " n"]]:
     tame = A / jnp.maximum(radius(A, 8), 1)
     reach = jnp.sum((C @ finite_gramian(tame, Q, n, n)[0]) * C, axis=1)
     noiseless = jnp.where(reach > 0, eps**0.6 * reach, eps**2 * positive_or_one(jnp.sum(C**2, 1)))
+    rounding = 4 * eps * min(len(R), 64) * R if model.R.ndim == 2 else 0
     # Noise under the rounding of the variance that it is added to would wreck the gain.
-    floor = jnp.where(
-        30 * eps * reach < R, 4 * eps * min(len(R), 64) * R * (model.R.ndim - 1), noiseless
-    )
+    floor = jnp.where(30 * eps * reach < R, rounding, noiseless)
     resolved = jnp.diag(finite_gramian(tame.T, (C.T / (R + floor)) @ C, n, n)[0])
     unit = jnp.exp2(jnp.round(-jnp.log2(positive_or_one(resolved)) / 2))
 

@@ -105,10 +105,8 @@ def aligned(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
     channels, dtype = parts[0].shape[1], parts[0].dtype
     memory = np.empty(size * channels + 16, dtype)
     start = -memory.__array_interface__["data"][0] % 64 // dtype.itemsize
-    joined, rows = (
-        memory[start : start + size * channels].reshape(size, channels),
-        sum(map(len, parts)),
-    )
+    joined = memory[start : start + size * channels].reshape(size, channels)
+    rows = sum(map(len, parts))
     np.concatenate(parts, out=joined[:rows])
     joined[rows:] = 0
     return joined

@@ -11,9 +11,9 @@ from .frames.grid import even_grid, lacks_time
 from .frames.libraries import library_of
 from .frames.reading import Signal, has_column, read_frame
 from .frames.timeline import Timeline, Timelines, distance
-from .labels import Labels, Names, listing, same_step
+from .labels import NO_LABELS, Labels, Names, listing, same_step
 
-_NO_LABELS, _NO_TIMES = Labels(), Timelines([None])
+_NO_TIMES = Timelines([None])
 
 
 class Reading(NamedTuple):
@@ -34,8 +34,8 @@ def read_record(
     time: Any = None,
 ) -> Reading:
     """Read outputs and inputs. From frames, take the named columns; `y` may hold both kinds."""
-    if u is None and type(y) is np.ndarray:  # The usual case, in a tenth of the time.
-        return Reading(_as_trial(name, checks.real_array(name, y)), None, _NO_LABELS, _NO_TIMES)
+    if u is None and type(y) is np.ndarray:  # It has no names or times to look for.
+        return Reading(_as_trial(name, checks.real_array(name, y)), None, NO_LABELS, _NO_TIMES)
     together = u is None and inputs and set(inputs).isdisjoint(outputs or ())
     wanted = outputs + inputs if together and outputs and inputs else outputs
     ys, listed = _read_trials(name, y, wanted, time)

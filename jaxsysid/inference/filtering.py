@@ -151,23 +151,26 @@ def each_sample(filter: Filter, starts: Start, trials: Trial, report: Report) ->
 
     Once the filter has forgotten its start, there is no evidence to pass.
     """
-    size = trials.y.shape[1]
+    routes = partial(report_with_gaps, filter, report), partial(report_complete, filter, report)
+    return by_route(*routes, trials, starts)
 
-    def with_gaps(start: Start, trial: Trial) -> PyTree:
-        pieces = cut(trial)
-        run = run_pieces(filter, start.mean, pieces)
-        _, shifts = link(filter, Gaussian(start.mean, start.cov), start.mean, run.summary)
-        reports = jax.vmap(partial(_report_blocks, report))(run.steps, shifts, pieces.length)
-        return from_blocks(reports, size, levels=2)
 
-    def complete(start: Start, trial: Trial) -> PyTree:
-        step = steady_steps(filter, start.mean, trial.y, trial.u)[1]
-        series = step._replace(P=step.energy, J=step.energy, F=step.energy)  # Placeholders.
-        blocks = jax.tree.map(partial(in_blocks, block=STEADY_BLOCK), series)
-        shift = Gaussian(jnp.zeros_like(start.mean), start.cov - step.P)
-        return from_blocks(_report_blocks(report, blocks, shift, trial.length, step), size)
+def report_with_gaps(filter: Filter, report: Report, start: Start, trial: Trial) -> PyTree:
+    """`each_sample` on any one trial."""
+    pieces = cut(trial)
+    run = run_pieces(filter, start.mean, pieces)
+    _, shifts = link(filter, Gaussian(start.mean, start.cov), start.mean, run.summary)
+    reports = jax.vmap(partial(_report_blocks, report))(run.steps, shifts, pieces.length)
+    return from_blocks(reports, len(trial.y), levels=2)
 
-    return by_route(with_gaps, complete, trials, starts)
+
+def report_complete(filter: Filter, report: Report, start: Start, trial: Trial) -> PyTree:
+    """`each_sample` on one trial without gaps."""
+    step = steady_steps(filter, start.mean, trial.y, trial.u)[1]
+    series = step._replace(P=step.energy, J=step.energy, F=step.energy)  # Placeholders.
+    blocks = jax.tree.map(partial(in_blocks, block=STEADY_BLOCK), series)
+    shift = Gaussian(jnp.zeros_like(start.mean), start.cov - step.P)
+    return from_blocks(_report_blocks(report, blocks, shift, trial.length, step), len(trial.y))
 
 
 def _report_blocks(
@@ -192,15 +195,3 @@ def _report_blocks(
 
     firsts = jnp.arange(len(blocks.x)) * blocks.x.shape[1]
     return lax.scan(advance, Evidence.none(shift.cov), (blocks, firsts))[1]
-
-
-def predicted_states(filter: Filter, start: Start, trial: Trial) -> Float[Array, "time n"]:
-    """The mean of each state of one trial, given the samples before it."""
-
-    def report(step: Step, before: Evidence | None, shift: Gaussian) -> Array:
-        if before is None:
-            return step.x
-        return step.x + before.reach @ before.posterior(shift.cov, shift.mean).mean
-
-    starts, trials = jax.tree.map(lambda x: x[None], (start, trial))
-    return each_sample(filter, starts, trials, report)[0]

@@ -18,7 +18,7 @@ from ..core.linalg import epsilon, positive_or_one, safe_sqrt
 from ..core.model import StateSpace, as_model
 from ..core.printing import Printable, is_concrete
 from ..core.recursion import in_blocks
-from .score import forecast_error
+from .predictions import forecast_error
 from .start import samples_to_set_state
 from .steps import Filter
 from .trials import Trial, data_for, deviations, each_trial, labels_of, run_on_trials

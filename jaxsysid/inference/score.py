@@ -1,7 +1,6 @@
 """`score`: how much of each output a model predicts, in percent."""
 
 import functools
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -16,9 +15,9 @@ from ..core.linalg import epsilon, positive_or_one, safe_sqrt, unless_constant
 from ..core.model import Model, StateSpace, unlabelled
 from ..core.recursion import discounted_sum, in_blocks, observability
 from ..core.routes import rarely
-from .filtering import predicted_states
+from .predictions import forecast_error
 from .simulate import respond, runnable
-from .start import default_start, plausible_start, samples_to_set_state
+from .start import samples_to_set_state
 from .steps import Filter
 from .trials import Trial, data_for, deviations, each_trial, seen, stack, total
 
@@ -91,28 +90,6 @@ def prediction_errors(
         return [simulation_error(model, trials, weights) for trials in stacks]
     filter = Filter.of(model)
     return [each_trial(lambda t: forecast_error(filter, t, steps), s) for s in stacks]
-
-
-def forecast_error(filter: Filter, trial: Trial, steps: int) -> Float[Array, "time outputs"]:
-    """Each output less its prediction from the outputs up to `steps` before it."""
-    return forecast_errors(filter, trial, (steps,))[0]
-
-
-def forecast_errors(
-    filter: Filter, trial: Trial, leads: tuple[int, ...]
-) -> list[Float[Array, "time outputs"]]:
-    """The same at several ascending leads, from one pass of the filter."""
-    model = filter.model
-    x = predicted_states(filter, plausible_start(model, default_start(model), trial), trial)
-    drive, errors = trial.u @ model.B.T, []
-
-    def one_further(x: Array, _: None) -> tuple[Array, None]:
-        return jnp.pad((x @ model.A.T + drive)[:-1], ((1, 0), (0, 0))), None
-
-    for reached, lead in pairwise((1, *leads)):
-        x, _ = lax.scan(one_further, x, length=lead - reached)
-        errors.append(trial.y - x @ model.C.T - trial.u @ model.D.T)
-    return errors
 
 
 def simulation_error(

@@ -80,17 +80,23 @@ def steady_summary(filter: Filter, x0: Array, trial: Trial) -> Summary:
     return Summary(x, P, Evidence(reach.T, information, score), energy)
 
 
-def _by_lifting(filter: Filter, x0: Array, trial: Trial, length: int) -> tuple[Array, Array, Array]:
-    """The last state, the score and the energy, from the system that whitens the innovations."""
-    model, _, sensor, (P, F, gain, _, log_determinant) = filter
-    eye = identity(sensor.C.T)
+def innovation_whitener(filter: Filter) -> Float[Array, "outputs outputs"]:
+    """The map that gives the steady innovations of the sensor's outputs unit covariance."""
+    sensor, P, eye = filter.sensor, filter.steady.P, identity(filter.sensor.C.T)
 
     def whitened(G: Array, slack: float) -> Array:
         V = G @ G.T + (G @ sensor.C) @ P @ (G @ sensor.C).T
         return whiten(cholesky(V + slack * jnp.trace(V) * eye), G)
 
     # The second round wins back the digits that a tiny output noise costs the first.
-    G = whitened(lax.stop_gradient(whitened(eye, 8 * epsilon(P))), epsilon(P) ** 1.5)
+    return whitened(lax.stop_gradient(whitened(eye, 8 * epsilon(P))), epsilon(P) ** 1.5)
+
+
+def _by_lifting(filter: Filter, x0: Array, trial: Trial, length: int) -> tuple[Array, Array, Array]:
+    """The last state, the score and the energy, from the system that whitens the innovations."""
+    model, _, sensor, (_, F, gain, _, log_determinant) = filter
+    eye, G = identity(sensor.C.T), innovation_whitener(filter)
+
     to_z = sensor.whiten(jnp.concatenate([eye, -model.D], axis=1))
     B = gain @ to_z + jnp.pad(model.B, ((0, 0), (len(eye), 0)))
     lifted = Lifted.of(F, B, -G @ sensor.C, G @ to_z, length)

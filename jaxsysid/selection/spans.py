@@ -46,7 +46,7 @@ def standardise(values: Float[np.ndarray, "time channels"]) -> tuple[Any, Any, A
     z, seen = np.where(gaps, 0, values - level), len(values) - gaps.sum(0)
     rest = z.sum(0) / seen
     z = np.where(gaps, 0, z - rest)
-    std = run(unless_constant, np.sqrt(np.einsum("tc,tc->c", z, z) / seen), level)
+    std = unless_constant(np.sqrt(np.einsum("tc,tc->c", z, z) / seen), level)
     return np.where(gaps, np.nan, z / np.where(std > 0, std, np.inf)), level + rest, std
 
 

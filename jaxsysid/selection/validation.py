@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from ..core.calls import run
 from ..core.model import Model, StateSpace
-from ..inference.score import forecast_errors, prediction_errors
+from ..inference.predictions import forecast_errors
+from ..inference.score import prediction_errors
 from ..inference.steps import Filter
 from ..inference.trials import Trial, deviations, each_trial
 from .spans import Fold, Source

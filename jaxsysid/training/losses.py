@@ -15,7 +15,7 @@ from ..core.linalg import cholesky, epsilon, identity, inverse_factor, positive_
 from ..core.model import StateSpace
 from ..core.routes import without_routes
 from ..inference.likelihood import likelihood
-from ..inference.score import forecast_error
+from ..inference.predictions import forecast_error
 from ..inference.steps import Filter
 from ..inference.trials import Trial, deviations, each_trial, seen, total
 from .coordinates import Coordinates, Parameters, Point

@@ -15,6 +15,8 @@ from .shrinkage import likeliest_strength, shrinkage_penalty
 
 Parameters = dict[str, Array]
 
+_FAR_START = 10  # The penalty for each measured value, where a loss is usually about 1.
+
 
 class WindowObjective(Objective):
     """The negative log-likelihood of the windows plus the prior, for each measured value.
@@ -90,17 +92,22 @@ def set_up(
         seen = tally.values / (tally.windows * mean.size)
         prior = likeliest_strength(residual, tally.windows * seen**2)
 
-    # Cutting a covariance to a band can leave it indefinite; cutting it to single samples cannot.
-    samples = jnp.where(within(min(band, 0), mean), factors.noise, 0)
-    fits = jnp.all(within(band, mean) | (factors.noise == 0), axis=(1, 2), keepdims=True)
-    start = factors._replace(noise=jnp.where(fits | ~_moving(free), factors.noise, samples))
+    target, barrier = residual.diagonal(axis1=1, axis2=2), tally.windows * floor
     # The noise will end near the residuals, which for a new record may be far from where it starts.
     weight = tally.windows / (tally.windows + mean.size)
     guess = weight * residual + (1 - weight) * factors.noise
-    if (
-        band < horizon - 1
-    ):  # A block-diagonal basis keeps the band of the factor that it multiplies.
-        guess = jnp.where(within(min(band, 0), mean), guess, 0)
+    guess += prior / (tally.windows + prior) * (target[:, None] * identity(target) - guess)
+    # Cutting a covariance to a band can leave it indefinite; cutting it to single samples cannot.
+    samples = within(min(band, 0), mean)
+    if band < horizon - 1:  # A block-diagonal basis also keeps the band of what it multiplies.
+        guess = jnp.where(samples, guess, 0)
+    fits = jnp.all(within(band, mean) | (factors.noise == 0), axis=(1, 2), keepdims=True)
+    noise = jnp.where(fits | samples, factors.noise, 0)
+    # Collinear channels leave a start so deep in the prior's barrier that steps only crawl out.
+    penalty = shrinkage_penalty(cholesky(symmetric(noise)), target, prior, barrier)
+    noise = jnp.where(penalty > _FAR_START * tally.values, guess, noise)
+    start = factors._replace(noise=jnp.where(_moving(free), noise, factors.noise))
+
     basis = cholesky(symmetric(guess))
     change = whiten(basis, start.roots)
     scale = change.diagonal(axis1=1, axis2=2)
@@ -108,8 +115,7 @@ def set_up(
     still = jnp.zeros_like(factors.loadings[0])
     parameters = dict(F1=still, F2=still, Psi1=X[FUTURE], Psi2=X[PAST], mean=jnp.zeros_like(scale))
 
-    target = residual.diagonal(axis1=1, axis2=2)
-    objective = WindowObjective(tally, start, basis, target, prior, tally.windows * floor, band)
+    objective = WindowObjective(tally, start, basis, target, prior, barrier, band)
     return objective, {name: parameters[name] for name in free}
 
 

@@ -13,7 +13,7 @@ from ..core.model import StateSpace
 from ..core.noise import full
 from ..core.recursion import linear_recursion
 from ..core.routes import rarely
-from ..inference.filtering import predicted_states
+from ..inference.predictions import predicted_states
 from ..inference.start import default_start
 from ..inference.steps import Filter
 from ..inference.trials import Trial, each_trial, seen, total

@@ -26,7 +26,7 @@ def window_covariance(
     windows: Windows,
     channels: Channels,
     columns: Int[np.ndarray, " columns"],
-    ridge: Float[Array, "#columns"],
+    ridge: Float[Array, "#columns"] | float = 0.0,
 ) -> Covariance:
     """Centre and standardise the windows, put their columns in this order, and factor."""
     in_order = np.array_equal(columns, np.arange(windows.width))
@@ -41,10 +41,10 @@ def window_covariance(
     gram = sums.gram if in_order else sums.gram[np.ix_(columns, columns)]
     cov = gram * jnp.outer(standardise, standardise / count) - jnp.outer(mean, mean)
     # A constant channel stands in as unrelated noise, and so needs no careful route.
-    ridge = ridge + (standardise == 0)
+    ridges = ridge + (standardise == 0).astype(cov.dtype)
 
     def gram_of(whitener: Array) -> Array:
         return windows.gram_of(lambda z: (select(z) * standardise - mean) @ whitener.T) / count
 
-    lower, ill_conditioned = gram_factor(cov, ridge, gram_of)
-    return Covariance(lower, cov, ridge, mean, sums.count, ill_conditioned)
+    lower, ill_conditioned = gram_factor(cov, ridges, gram_of)
+    return Covariance(lower, cov, ridges, mean, sums.count, ill_conditioned)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..core.linalg import transposed
 from ..core.record import Record
 from ..core.routes import rarely
-from .lags import chunk_rows, lag_sums, sum_over_chunks
+from .lags import chunk_rows, lag_sums, only_counted, sum_over_chunks
 
 
 class Windows(eqx.Module):
@@ -51,9 +51,8 @@ class Windows(eqx.Module):
         """Which rows start a window that lies in one trial and has no gap."""
         record, row = self.record, jnp.arange(self.record.size, dtype=jnp.int32)
         # The row at which each sample makes a window stop, if it does.
-        stop = (
-            jnp.full_like(row, record.size).at[record.ends - 1].set(record.ends.astype(row.dtype))
-        )
+        ends = record.ends.astype(row.dtype)
+        stop = jnp.full_like(row, record.size).at[ends - 1].set(ends)
         if record.n_inputs:
             stop = jnp.where(jnp.isfinite(record.u).all(1), stop, row + (not self.needs_last_input))
         stop = jnp.where(jnp.isfinite(record.y).all(1) & record.is_real(), stop, row)
@@ -65,8 +64,7 @@ class Windows(eqx.Module):
         complete = self.complete()
 
         def part(index: Array) -> Array:
-            keep = jnp.take(complete, index, mode="fill", fill_value=False)
-            rows = jnp.where(keep[:, None], transform(self.starting_at(index)), 0)
+            rows = only_counted(complete, index, transform(self.starting_at(index)))
             return transposed(rows) @ rows
 
         size = self.record.size

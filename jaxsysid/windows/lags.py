@@ -50,6 +50,13 @@ def chunk_rows(size: int, width: int, least: int = 256) -> int:
     return -(-size // chunks)
 
 
+def only_counted(counted: Bool[Array, " time"] | None, index: Array, rows: Array) -> Array:
+    """`rows`, with zeros wherever their `index` is not counted or lies past the end."""
+    if counted is None:
+        return rows
+    return jnp.where(jnp.take(counted, index, mode="fill", fill_value=False)[..., None], rows, 0)
+
+
 def lag_sums(
     read: Reader,
     size: int,
@@ -63,15 +70,8 @@ def lag_sums(
     `read` gives the rows of `z`, and zeros past its end, which is at row `used` if that is given.
     """
 
-    def only_counted(index: Array, rows: Array) -> Array:
-        if counted is None:
-            return rows
-        return jnp.where(
-            jnp.take(counted, index, mode="fill", fill_value=False)[..., None], rows, 0
-        )
-
     if lags > _DIRECT_LAGS:
-        lead = None if counted is None else lambda index: only_counted(index, read(index))
+        lead = None if counted is None else lambda index: only_counted(counted, index, read(index))
         return _by_fourier(read, lead, size, channels, lags, used)
 
     if lags == 2 and counted is None and channels >= _MANY_CHANNELS:
@@ -85,7 +85,7 @@ def lag_sums(
 
     def part(index: Array) -> tuple[Array, Array]:
         span = read(index[:, None] + jnp.arange(lags, dtype=index.dtype)).reshape(len(index), -1)
-        first = transposed(only_counted(index, span[:, :channels]))
+        first = transposed(only_counted(counted, index, span[:, :channels]))
         return (first @ span).reshape(channels, lags, channels).swapaxes(0, 1), first.sum(1)
 
     return sum_over_chunks(part, size, chunk_rows(size, 2 * lags * channels, least=1024), used)

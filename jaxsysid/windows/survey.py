@@ -53,9 +53,9 @@ def survey(record: Record) -> Channels:
     has_gaps = ~jnp.isfinite(jnp.concatenate(totals)).all()
 
     def plain() -> tuple[Array, Array]:
-        counted = [real] if record.padded else []
+        counted = real if record.padded else None
         counts = [jnp.full_like(total, record.ends[-1]) for total in totals]
-        parts = [_moments(*each, *counted) for each in zip(signals, totals, counts, strict=True)]
+        parts = [_moments(*each, counted) for each in zip(signals, totals, counts, strict=True)]
         return jnp.concatenate(parts, axis=1), jnp.array(False)
 
     def around_gaps() -> tuple[Array, Array]:
@@ -72,15 +72,16 @@ def survey(record: Record) -> Channels:
     return Channels(mean, std, has_gaps, unusable)
 
 
-def _moments(x: Array, total: Array, count: Array, *counted: Array) -> Float[Array, "2 channels"]:
+def _moments(
+    x: Array, total: Array, count: Array, counted: Array | None
+) -> Float[Array, "2 channels"]:
     """A second pass, about a rough mean, loses nothing to an offset and finds constants exactly."""
     rough = lax.stop_gradient(total / count)
 
     def average(term: Callable[[Array], Array], power: int) -> Array:
-        def kept(x: Array, *counted: Array) -> Array:
-            return (jnp.where(counted[0], term(x), 0) if counted else term(x)) ** power
-
-        return column_sums(kept, x, *counted) / count
+        if counted is None:
+            return column_sums(lambda x: term(x) ** power, x) / count
+        return column_sums(lambda x, keep: jnp.where(keep, term(x), 0) ** power, x, counted) / count
 
     # Written in two ways, or XLA would store the deviations to share them.
     first, second = average(lambda x: x + -rough, 1), average(lambda x: x - rough, 2)

@@ -43,10 +43,8 @@ def tally_moments(moments: Covariance, channels: Channels) -> Tally:
 
 def read_windows(data: Data | Moments, length: int) -> tuple[Tally, Channels]:
     """Read the windows of a record, once and apart from any model, so in the data's precision."""
-    side, sizes = (
-        length * data.n_outputs,
-        capacities(data, length) if isinstance(data, Data) else (0,),
-    )
+    side = length * data.n_outputs
+    sizes = capacities(data, length) if isinstance(data, Data) else (0,)
     return run(_read_windows, packed(data), side=side, length=length, sizes=sizes)
 
 
@@ -57,7 +55,7 @@ def _read_windows(
     record = windows.record
     zeros = jnp.zeros(windows.width, record.y.dtype)
     if 0 in sizes:
-        moments = window_covariance(windows, channels, np.arange(windows.width), zeros)
+        moments = window_covariance(windows, channels, np.arange(windows.width))
         tally = tally_moments(moments, channels)
     else:
         tally = Tally(jnp.diag(zeros), zeros, zeros[0], zeros[0], zeros[0])

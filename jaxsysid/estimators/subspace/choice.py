@@ -5,9 +5,7 @@ runs as the first states of the next power of two.
 """
 
 import math
-from collections.abc import Iterator
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -23,35 +21,35 @@ from .kernel import Observed, Settings, find_states
 from .windows import measure, observe_for_any_ridge
 
 _HORIZONS = np.array([2, 3, 4, 6, 10, 15, 24, 40, 64])
-_WINDOWS_PER_COLUMN, _FEWEST_PER_COLUMN = 5, 2
+_WINDOWS_PER_COLUMN = 5, 2  # Ample, and just enough.
 _MOST_COLUMNS = 1536
 _MOST_LAGS = 32
 
 
-def choose_horizon(data: Data, record: Record, order: int) -> tuple[int, Array]:
-    """About twice the order of the best ARX fit, if the record allows, and each one's AIC."""
+def choose_horizons(data: Data, record: Record, order: int) -> tuple[list[int], Array]:
+    """About twice the order of the best ARX fit, if the record allows, and each one's AIC.
+
+    Up to two longer horizons follow, to try if the data has all the states that it can show.
+    """
     p, channels = data.n_outputs, data.n_outputs + data.n_inputs
-    rungs = _rungs(data, _WINDOWS_PER_COLUMN)
+    rungs, tight = _rungs(data)
     lags = min(int(rungs[-1]), _MOST_LAGS)
     aic = run(_arx_criterion, record, side=(lags + 1) * channels, lags=lags)
     # A model of `order` states needs a horizon that shows them all with room to spare.
     shown = math.ceil(order / p)
     wanted = max(2 * _least(aic), 2 * shown + 1, 4)
-    return max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1), aic
+    horizon = max(int(rungs[np.abs(np.log(rungs / wanted)).argmin()]), shown + 1)
+    return [horizon, *tight[tight > horizon][:2].tolist()], aic
 
 
-def longer_horizons(data: Data, horizon: int) -> Iterator[int]:
-    """Those to try if the data has all the states that this one can show."""
-    yield from [int(rung) for rung in _rungs(data, _FEWEST_PER_COLUMN) if rung > horizon][:2]
-
-
-def _rungs(data: Data, windows_per_column: int) -> Int[np.ndarray, " rungs"]:
+def _rungs(data: Data) -> list[Int[np.ndarray, " rungs"]]:
+    """The horizons for which the record has ample windows, and just enough."""
     windows = np.maximum(np.array(data.lengths) - 2 * _HORIZONS[:, None] + 1, 0).sum(1)
     # Repeated samples say nothing new, as when a decay has sunk under the sensor's last digit.
-    changes = sum(np.diff(y, axis=0).any(1).sum() for y in map(np.asarray, as_list(data.y)))
-    most = np.minimum(np.minimum(windows, changes) / windows_per_column, _MOST_COLUMNS)
-    allowed = 2 * _HORIZONS * (data.n_outputs + data.n_inputs) <= most
-    return _HORIZONS[: max(allowed.sum(), 1)]
+    changes = sum((y[1:] != y[:-1]).any(1).sum() for y in map(np.asarray, as_list(data.y)))
+    columns = 2 * _HORIZONS * (data.n_outputs + data.n_inputs)
+    per_column = np.minimum(windows, changes) / columns * (columns <= _MOST_COLUMNS)
+    return [_HORIZONS[: max(np.sum(per_column >= least), 1)] for least in _WINDOWS_PER_COLUMN]
 
 
 def choose_order(record: Record | Moments, settings: Settings) -> tuple[int, Array, Observed]:
@@ -77,7 +75,7 @@ def _arx_criterion(record: Record, *, lags: int) -> Float[Array, " lags+1"]:
     p, c = record.n_outputs, record.n_channels
     place = np.arange((lags + 1) * c).reshape(lags + 1, c)[::-1]
     columns = np.concatenate([place[0, p:], place[1:].ravel(), place[0, :p]])
-    moments, _, _ = measure(record, lags + 1, columns, jnp.zeros((), record.y.dtype))
+    moments, _, _ = measure(record, lags + 1, columns)
 
     # With the newest samples first, the factor's last rows hold what each further lag explains.
     rows = jnp.pad(moments.lower[-p:, c - p :], ((0, 0), (0, c - p))).reshape(p, lags + 1, c)
@@ -94,9 +92,8 @@ def _order_criterion(
     record: Record | Moments, *, settings: Settings
 ) -> tuple[Float[Array, " rank+1"], Observed]:
     """The information about the future that each order leaves unused, plus a price per state."""
-    no_ridge = jnp.zeros((), jax.tree.leaves(record)[0].dtype)
     observed = observe_for_any_ridge(record, settings)
-    states = find_states(observed, no_ridge, settings)
+    states = find_states(observed, jnp.zeros_like(observed.moments.count), settings)
     squares = jnp.where(states.active, states.pairs.correlations**2, 0)
     information = -jnp.log(jnp.maximum(1 - squares, epsilon(squares)))
     unused = jnp.pad(lax.cumsum(information, reverse=True), (0, 1))

@@ -51,7 +51,7 @@ def shows_feedback(
     def confirm() -> Array:
         windows = Windows(record, channels.mean, past + k)
         columns = _columns(layout, past)
-        longer = window_covariance(windows, channels, columns, jnp.zeros((), lower.dtype))
+        longer = window_covariance(windows, channels, columns)
         too_few = longer.count < 2 * len(columns)
         return suspect & (too_few | _explains(longer.lower, later, p, longer.count))
 

@@ -1,7 +1,5 @@
 """`fit_subspace`: a state-space model from the canonical correlations of past and future."""
 
-from collections.abc import Iterable
-from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -18,8 +16,8 @@ from ...windows.layout import Layout
 from ...windows.moments import Moments
 from ...windows.reading import as_source, own_horizon, packed
 from ..adequacy import check_windows, explain_windows, shorter_or_transposed
-from .choice import choose_horizon, choose_order, longer_horizons, shared_rank
-from .kernel import Observed, Settings, find_states, realise
+from .choice import choose_horizons, choose_order, shared_rank
+from .kernel import Observed, Settings, find_states, fit_at, realise
 from .result import SubspaceFit, truncate
 from .windows import observe
 
@@ -70,16 +68,12 @@ def fit_subspace(
     horizon = own_horizon(data, horizon)
     ridge = checks.penalty("ridge", ridge)
     record = packed(data)
-    with on_one_record():
-        options = method, stable, feedthrough
-        settings, choice = choose_settings(data, record, order, horizon, *options)
-        if choice.observed is None:
-            side = settings.layout.width
-            fit = run(fit_record, record, ridge, side=side, gaps_in=data, settings=settings)
-        else:
-            fit = _fit_chosen(choice, ridge, settings)
+    options = method, stable, feedthrough
     if order is None or horizon is None:
-        fit = replace(fit, criterion=choice.criterion, horizon_criterion=choice.aic)
+        settings, fit = _choose_and_fit(data, record, ridge, order, horizon, *options)
+    else:
+        settings = subspace_settings(data, order, horizon, *options)
+        fit = _fit_given(data, record, ridge, settings)
     return deliver(fit, data, lambda status: explain_windows(status, data, settings.layout.horizon))
 
 
@@ -103,33 +97,32 @@ def choose_settings(
             "a concrete record shows its choice in .order and .horizon."
         )
     least_order, aic = 1 if order is None else checks.count("order", order), None
-    longer: Iterable[int] = ()
+    longer: list[int] = []
     if horizon is None:
         assert isinstance(data, Data) and isinstance(record, Record)
         subspace_settings(data, 1, 2, *options)  # Refuses what no horizon can mend.
-        horizon, aic = choose_horizon(data, record, least_order)
-        longer = longer_horizons(data, horizon)
+        (horizon, *longer), aic = choose_horizons(data, record, least_order)
     if order is not None:
         return subspace_settings(data, order, horizon, *options), Choice(least_order, None, aic)
 
     best = None
-    for each in chain([horizon], longer):
+    for each in (horizon, *longer):
         settings = subspace_settings(data, 1, each, *options)
         order, criterion, observed = choose_order(record, settings)
         if np.isinf(np.asarray(criterion)).all():
             break
-        best = _as_found(settings, order, observed), Choice(order, criterion, aic, observed)
+        settings = with_found_method(settings._replace(rank=max(order, 1)), observed)
+        best = settings, Choice(order, criterion, aic, observed)
         if order < len(criterion) - 1:  # Otherwise the horizon may hide further states.
             break
     return best or _refuse_to_choose(data, horizon)
 
 
-def _as_found(settings: Settings, order: int, observed: Observed) -> Settings:
-    """Once the test for feedback has run, the code of one method will do."""
-    method = "ssarx" if observed.feedback else "cca"
-    return settings._replace(
-        rank=max(order, 1), method=method if settings.method == "auto" else settings.method
-    )
+def with_found_method(settings: Settings, observed: Observed) -> Settings:
+    """Once the test for feedback has an answer, the code of one method will do."""
+    if settings.method != "auto" or is_traced(observed.feedback):
+        return settings
+    return settings._replace(method="ssarx" if observed.feedback else "cca")
 
 
 def _refuse_to_choose(data: Data | Moments, horizon: int) -> NoReturn:
@@ -161,22 +154,39 @@ def subspace_settings(
     )
 
 
+def _fit_given(
+    data: Data | Moments, record: Record | Moments, ridge: Any, settings: Settings
+) -> SubspaceFit:
+    side = settings.layout.width
+    return run(fit_record, record, ridge, side=side, gaps_in=data, settings=settings)
+
+
 def fit_record(record: Record | Moments, ridge: Array, *, settings: Settings) -> SubspaceFit:
     """The kernel of `fit_subspace`."""
-    observed = observe(record, ridge, settings)
-    return realise(observed, find_states(observed, ridge, settings), ridge, settings)
+    return fit_at(observe(record, ridge, settings), ridge, settings)
 
 
-def _fit_chosen(choice: Choice, ridge: Any, settings: Settings) -> SubspaceFit:
+@on_one_record()
+def _choose_and_fit(
+    data: Data | Moments, record: Record | Moments, ridge: Any, *arguments: Any
+) -> tuple[Settings, SubspaceFit]:
+    settings, (order, criterion, aic, observed) = choose_settings(data, record, *arguments)
+    if observed is None:
+        fit = _fit_given(data, record, ridge, settings)
+    else:
+        fit = _fit_chosen(observed, ridge, order, settings)
+    return settings, replace(fit, criterion=criterion, horizon_criterion=aic)
+
+
+def _fit_chosen(observed: Observed, ridge: Any, order: int, settings: Settings) -> SubspaceFit:
     """Fit with a program that the orders near the chosen one share.
 
     Order 0 gives one state that nothing drives and nothing sees.
     """
-    settings = settings._replace(rank=shared_rank(choice.order, settings.layout))
-    order, side = np.int32(choice.order), settings.layout.width
-    arguments, record = (choice.observed, ridge, order), choice.observed and choice.observed.record
-    fit = run(_fit_first_states, *arguments, side=side, gaps_in=record, settings=settings)
-    return truncate(fit, max(choice.order, 1))
+    shared = settings._replace(rank=shared_rank(order, settings.layout))
+    options: dict[str, Any] = dict(side=settings.layout.width, gaps_in=observed.record)
+    fit = run(_fit_first_states, observed, ridge, np.int32(order), settings=shared, **options)
+    return truncate(fit, max(order, 1))
 
 
 def _fit_first_states(

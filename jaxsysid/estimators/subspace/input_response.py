@@ -33,7 +33,7 @@ from ...windows.survey import Channels
 
 PIECE = 2048  # The record is simulated in pieces, each from a first state of its own.
 _RESTARTS = 16  # Spare pieces, for growth, and to start afresh after long gaps in the inputs.
-_PIECE_VALUES = 2**15
+_PIECE_VALUES = 2**15  # With more in one piece, the pieces no longer fit the cache together.
 
 
 class Response(NamedTuple):

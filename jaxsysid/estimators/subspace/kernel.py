@@ -61,6 +61,11 @@ class Observed(NamedTuple):
             feedback = shows_feedback(moments, layout, record, channels, settings.feedthrough)
         return Observed(moments, channels, record, feedback, Halves.given_inputs(moments, layout))
 
+    @property
+    def ok(self) -> Bool[Array, ""]:
+        """Whether it may pass derivatives on. The gaps of the record are no failure."""
+        return jnp.isfinite(self.moments.lower).all()
+
 
 def by_method[T](
     observed: Observed, settings: Settings, cca: Callable[[], T], ssarx: Callable[[], T]
@@ -89,6 +94,11 @@ def find_states(observed: Observed, ridge: Float[Array, ""], settings: Settings)
 
     ssarx = partial(ssarx_states, moments, layout, ridge, rank, bool(settings.feedthrough))
     return by_method(observed, settings, cca, ssarx)
+
+
+def fit_at(observed: Observed, ridge: Float[Array, ""], settings: Settings) -> SubspaceFit:
+    """The fit of order `settings.rank` at one ridge."""
+    return realise(observed, find_states(observed, ridge, settings), ridge, settings)
 
 
 def realise(observed: Observed, states: States, ridge: Array, settings: Settings) -> SubspaceFit:

@@ -1,13 +1,13 @@
 """`sweep_subspace`: choose the whitening ridge by its multi-step error on held-out samples."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ...core import checks
 from ...core.calls import replace, run
@@ -16,17 +16,18 @@ from ...core.doubling import radius
 from ...core.linalg import positive_or_one, safe_sqrt
 from ...core.record import Record, pack
 from ...core.result import Status, deliver, first_failure, seal
-from ...core.routes import on_one_record
+from ...core.routes import on_one_record, require
 from ...windows.covariance import window_covariance
 from ...windows.gram import Windows
 from ...windows.reading import windows_of
 from ..adequacy import explain_windows
 from ..sweeping import each_ridge, validation_data
-from .fit import choose_settings
-from .kernel import Observed, Settings, by_method, find_states, realise
+from .fit import choose_settings, with_found_method
+from .kernel import Observed, Settings, by_method, fit_at
 from .result import SubspaceFit
 from .states import Halves
 from .validation import HeldOut, cut
+from .windows import observe_for_any_ridge
 
 _GRID = np.r_[0, np.logspace(-6, 1, 15)]
 _FOLDS = 5
@@ -96,17 +97,13 @@ def sweep_subspace(
     settings, choice = choose_settings(data, record, order, horizon, method, stable, feedthrough)
     steps = _steps_that_fit(steps, data, valid, settings.layout.horizon)
     held_out = None if valid is None else pack(valid, pad=False)
-    side = settings.layout.width
-    sweep = run(
-        _sweep,
-        record,
-        held_out,
-        ridges,
-        side=side,
-        gaps_in=(data, valid),
-        settings=settings,
-        steps=steps,
-    )
+
+    # In stages, so that a rare route in the first or the last does not compile the long one again.
+    stage = partial(run, side=settings.layout.width, gaps_in=(data, valid))
+    whole = choice.observed or stage(observe_for_any_ridge, record, copy=False, settings=settings)
+    settings = with_found_method(settings, whole)
+    scores = stage(_score_ridges, whole, held_out, ridges, settings=settings, steps=steps)
+    sweep = stage(_fit_best, whole, scores, settings=settings)
     sweep = replace(sweep, criterion=choice.criterion, horizon_criterion=choice.aic)
     return deliver(sweep, data, partial(_explain, data=data, settings=settings, steps=steps))
 
@@ -138,19 +135,24 @@ def _explain(status: Status, data: Data, settings: Settings, steps: int) -> str 
     return message
 
 
-def _sweep(
-    record: Record, valid: Record | None, ridges: Array, *, settings: Settings, steps: int
-) -> SubspaceSweep:
+class _Scores(NamedTuple):
+    ridges: Float[Array, " ridges"]
+    error: Float[Array, " ridges"]
+    radius: Float[Array, " ridges"]
+    ok: Bool[Array, ""]  # Whether any ridge could be fitted and judged.
+
+
+def _score_ridges(
+    whole: Observed, valid: Record | None, ridges: Array, *, settings: Settings, steps: int
+) -> _Scores:
     layout = k, p, _ = settings.layout
-    no_ridge = jnp.zeros((), ridges.dtype)
-    every, channels = windows_of(record, 2 * k)
-    moments, record = window_covariance(every, channels, layout.columns, no_ridge), every.record
-    whole = Observed.of(moments, channels, record, settings)
+    record, channels = cast(Record, whole.record), whole.channels
+    require("gaps", channels.has_gaps)
     fold = record.size // _FOLDS
 
     def validate(training: Observed, held_out: HeldOut, settings: Settings) -> tuple[Array, ...]:
         def attempt(ridge: Array) -> tuple[Array, Array]:
-            fit = realise(training, find_states(training, ridge, settings), ridge, settings)
+            fit = fit_at(training, ridge, settings)
             model = jax.tree.map(lambda x: jnp.where(fit.ok, x, 0), fit.model)
             squares = held_out.squares(model, channels, k)
             usable = fit.ok & jnp.isfinite(squares)
@@ -162,7 +164,7 @@ def _sweep(
     def validate_fold(start: Array | int, settings: Settings) -> tuple[Array, ...]:
         rest = cut(record, start + fold, record.size - fold)
         windows = Windows(rest, channels.mean, 2 * k)
-        moments = window_covariance(windows, channels, layout.columns, no_ridge)
+        moments = window_covariance(windows, channels, layout.columns)
         halves = Halves.given_inputs(moments, layout)
         held_out = Windows(cut(record, start - k, fold + k), channels.mean, k + steps)
         training = whole._replace(moments=moments, record=rest, halves=halves)
@@ -185,12 +187,14 @@ def _sweep(
     )
     usable = jnp.isfinite(squares)
     error = safe_sqrt(jnp.where(usable, squares, 0) / positive_or_one(reference))
-    error = jnp.where(usable, error, jnp.inf)
+    return _Scores(ridges, jnp.where(usable, error, jnp.inf), radii, (count > 0) & usable.any())
+
+
+def _fit_best(whole: Observed, scores: _Scores, *, settings: Settings) -> SubspaceSweep:
+    require("gaps", whole.channels.has_gaps)
+    ridges, error, radii, ok = scores
     ridge = ridges[jnp.argmin(error)]
-    fit = realise(whole, find_states(whole, ridge, settings), ridge, settings)
-    failures = {
-        Status.NEGATIVE_RIDGE: ~(ridges >= 0).all(),
-        Status.TOO_FEW_SAMPLES: (count == 0) | ~usable.any(),
-    }
+    fit = fit_at(whole, ridge, settings)
+    failures = {Status.NEGATIVE_RIDGE: ~(ridges >= 0).all(), Status.TOO_FEW_SAMPLES: ~ok}
     fields = vars(fit) | {"code": jnp.where(fit.ok, first_failure(failures), fit.code)}
     return seal(SubspaceSweep(**fields, ridge=ridge, ridges=ridges, error=error, radius=radii))

@@ -29,8 +29,7 @@ class HeldOut(NamedTuple):
 
     @staticmethod
     def of(windows: Windows, channels: Channels) -> "HeldOut":
-        no_ridge = jnp.zeros((), channels.mean.dtype)
-        moments = window_covariance(windows, channels, np.arange(windows.width), no_ridge)
+        moments = window_covariance(windows, channels, np.arange(windows.width))
         rows = jnp.concatenate([moments.lower, moments.mean[:, None]], axis=1)
         rows = rows.reshape(windows.length, len(channels.mean), -1)
         return HeldOut(rows * (channels.std > 0)[:, None], moments.count)

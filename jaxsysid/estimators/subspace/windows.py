@@ -1,7 +1,5 @@
 """From a record to the covariance of its windows, as the subspace fits need it."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -14,7 +12,10 @@ from .kernel import Observed, Settings
 
 
 def measure(
-    source: Record | Moments, length: int, columns: Int[np.ndarray, " width"], ridge: Array
+    source: Record | Moments,
+    length: int,
+    columns: Int[np.ndarray, " width"],
+    ridge: Array | float = 0.0,
 ) -> tuple[Covariance, Channels, Record | None]:
     """The covariance of the windows, the scales of the channels, and any record as it was used."""
     windows, channels = windows_of(source, length)
@@ -24,8 +25,8 @@ def measure(
 
 def observe_for_any_ridge(record: Record | Moments, settings: Settings) -> Observed:
     """Measure a record, and leave the ridge to `find_states`."""
-    layout, no_ridge = settings.layout, jnp.zeros((), jax.tree.leaves(record)[0].dtype)
-    return Observed.of(*measure(record, 2 * layout.horizon, layout.columns, no_ridge), settings)
+    layout = settings.layout
+    return Observed.of(*measure(record, 2 * layout.horizon, layout.columns), settings)
 
 
 def observe(record: Record | Moments, ridge: Float[Array, ""], settings: Settings) -> Observed:
