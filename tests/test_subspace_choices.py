@@ -108,3 +108,17 @@ def test_many_outputs_and_states_give_the_true_response_to_the_inputs():
     data = sid.Data([trial.y for trial in trials], [trial.u for trial in trials])
     model = sid.fit_subspace(data, order=24, horizon=4, stable=False).model
     assert_allclose(*(reference.impulse_response(m, 10) for m in (model, plant)), atol=1e-2)
+
+
+def test_the_sweep_validates_elsewhere_if_a_sensor_is_dead_for_the_last_fifth():
+    y = sample(random_system(2, 2), 10_000).y
+    whole = sid.sweep_subspace(y, order=2, horizon=3, ridges=[0, 3])
+    y[7_900:, 0] = np.nan
+    sweep = sid.sweep_subspace(y, order=2, horizon=3, ridges=[0, 3])
+    assert_allclose(sweep.error, whole.error, rtol=0.05)
+
+
+def test_the_sweep_takes_traced_held_out_data_beside_a_concrete_record(rng):
+    y = rng.standard_normal((210, 1))
+    error = jax.eval_shape(lambda v: sid.sweep_subspace(y, valid=v, order=1, horizon=2).error, y)
+    assert error.shape == (16,)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from ..core.linalg import cholesky, epsilon, identity, whiten
 from ..core.recursion import in_blocks, observability
+from ..core.routes import rarely
 from .filtering import by_route, from_blocks, report_complete, report_with_gaps, start_matters
 from .start import Evidence, Gaussian, Start, default_start, plausible_start
 from .steps import Filter, Step, absorb, innovation_whitener, steady_steps
@@ -52,9 +53,18 @@ def predicted_states(filter: Filter, start: Start, trial: Trial) -> Float[Array,
     """The mean of each state of one trial, given the samples before it."""
     p, n = filter.model.C.shape
     block = _BLOCK_VALUES // max(p, 3)
-    complete = partial(report_complete, filter, _prediction)
-    if len(trial.y) >= _LONG_TRIAL and block * n >= _LEAST_STATES:
-        complete = partial(_by_blocks, filter, block)
+
+    def complete(start: Start, trial: Trial) -> Array:
+        by_samples = partial(report_complete, filter, _prediction, start, trial)
+        if len(trial.y) < _LONG_TRIAL or block * n < _LEAST_STATES:
+            return by_samples()
+        # From a start that is surer than the steady filter, a block's covariance would cancel.
+        margin = lax.stop_gradient(start.cov - filter.steady.P / 2) + 1e-4 * identity(start.cov)
+        too_sure = jnp.isnan(cholesky(margin)).any()
+        return rarely(
+            "sure start", too_sure, by_samples, partial(_by_blocks, filter, block, start, trial)
+        )
+
     starts, trials = jax.tree.map(lambda x: x[None], (start, trial))
     return by_route(partial(report_with_gaps, filter, _prediction), complete, trials, starts)[0]
 

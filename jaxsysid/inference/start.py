@@ -3,7 +3,7 @@
 Every filter here starts from the steady covariance `P`, where it is fast and well scaled. The
 true start differs by an unknown shift of the first state, of covariance `P0 - P`. The filter
 tracks what the samples say about that shift, and its posterior then corrects the results. No
-huge covariance ever passes through an update, so a diffuse start loses no digits.
+huge covariance is carried from update to update, so a diffuse start loses no digits.
 """
 
 from typing import Any, NamedTuple

@@ -67,8 +67,9 @@ def refine_mixture(
     max_steps: int | None,
 ) -> MixtureRefinement:
     """`refine`, for a `Mixture`."""
-    if objective is None:
-        objective, steps = ("simulation", None) if model.n_inputs else ("forecast", model.horizon)
+    objective = objective or ("simulation" if model.n_inputs else "forecast")
+    if objective == "forecast" and steps is None:
+        steps = model.horizon
     steps = steps or int(objective == "likelihood" or not model.n_inputs)
     _check(model, data, steps, free)
     labels, model = labels_of(model, data), unlabelled(model)

@@ -15,7 +15,7 @@ from .shrinkage import likeliest_strength, shrinkage_penalty
 
 Parameters = dict[str, Array]
 
-_FAR_START = 10  # The penalty for each measured value, where a loss is usually about 1.
+_FAR_START = 5  # The penalty of one side for each measured value, where a loss is usually about 1.
 
 
 class WindowObjective(Objective):
@@ -96,7 +96,12 @@ def set_up(
     # The noise will end near the residuals, which for a new record may be far from where it starts.
     weight = tally.windows / (tally.windows + mean.size)
     guess = weight * residual + (1 - weight) * factors.noise
-    guess += prior / (tally.windows + prior) * (target[:, None] * identity(target) - guess)
+    guess += (
+        _moving(free)
+        * prior
+        / (tally.windows + prior)
+        * (target[:, None] * identity(target) - guess)
+    )
     # Cutting a covariance to a band can leave it indefinite; cutting it to single samples cannot.
     samples = within(min(band, 0), mean)
     if band < horizon - 1:  # A block-diagonal basis also keeps the band of what it multiplies.
@@ -104,8 +109,9 @@ def set_up(
     fits = jnp.all(within(band, mean) | (factors.noise == 0), axis=(1, 2), keepdims=True)
     noise = jnp.where(fits | samples, factors.noise, 0)
     # Collinear channels leave a start so deep in the prior's barrier that steps only crawl out.
-    penalty = shrinkage_penalty(cholesky(symmetric(noise)), target, prior, barrier)
-    noise = jnp.where(penalty > _FAR_START * tally.values, guess, noise)
+    roots = cholesky(symmetric(noise))
+    penalties = jax.vmap(shrinkage_penalty, (0, 0, None, 0))(roots, target, prior, barrier)
+    noise = jnp.where(penalties[:, None, None] > _FAR_START * tally.values, guess, noise)
     start = factors._replace(noise=jnp.where(_moving(free), noise, factors.noise))
 
     basis = cholesky(symmetric(guess))

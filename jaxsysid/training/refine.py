@@ -9,8 +9,6 @@ from ..core.result import Result
 from ..inference.trials import data_for
 from .refine_linear import refine_linear
 
-_DEFAULT_STEPS_AHEAD = 10
-
 
 def refine(
     model: Any,
@@ -40,7 +38,7 @@ def refine(
         data: The record, which may have trials and gaps.
         objective: By default the likelihood, or for a `Mixture` its simulation. After a
             simulation, the noise is fitted to the errors that are left.
-        steps: How far ahead `"forecast"` predicts; by default 10.
+        steps: How far ahead `"forecast"` predicts: by default 10, or a `Mixture`'s horizon.
         free: What may change, among `"A"`, `"B"`, `"C"`, `"D"`, `"Q"`, `"R"`, `"S"`, `"P0"`,
             `"y_offset"` and `"u_offset"`. By default all of them, except that a model that was
             fitted without a feedthrough keeps none.
@@ -62,13 +60,13 @@ def refine(
     model = one_model(model)
     if objective is not None:
         objective = checks.choice("objective", objective, ("likelihood", "simulation", "forecast"))
-    if objective == "forecast":
-        steps = checks.count("steps", _DEFAULT_STEPS_AHEAD if steps is None else steps)
-    elif steps is not None:
+    if steps is not None and objective != "forecast":
         raise ValueError(
             f"steps={steps} is how far a forecast looks ahead, so it needs that objective. "
             'Pass objective="forecast", or limit the optimiser with max_steps.'
         )
+    if steps is not None:
+        steps = checks.count("steps", steps)
     if max_steps is not None:
         max_steps = checks.count("max_steps", max_steps, minimum=0)
     settings = dict(objective=objective, steps=steps, free=free, optimizer=optimizer)

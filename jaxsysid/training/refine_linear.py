@@ -30,6 +30,7 @@ from .trajectory import in_innovation_form
 
 DYNAMICS = ("A", "B", "C", "D", "y_offset", "u_offset")
 _NAMES = (*DYNAMICS, *NOISE, "P0")
+_USUAL_STEPS_AHEAD = 10
 
 
 def refine_linear(
@@ -46,6 +47,8 @@ def refine_linear(
     refuse_empty_channels(data)
     if objective == "simulation" and not model.n_inputs:
         objective, steps = "forecast", 1
+    if objective == "forecast" and steps is None:
+        steps = _USUAL_STEPS_AHEAD
     _check_size(model, data, steps)
     labels, model = labels_of(model, data), unlabelled(model)
     names = _NAMES if free is None else checks.free_names(free, _NAMES)

@@ -13,10 +13,10 @@ _SHARES = np.logspace(-15, 3, 145)  # Of the number of windows: the strengths to
 
 
 def shrinkage_penalty(
-    roots: Float[Array, "2 half half"],
-    target: Float[Array, "2 half"],
+    roots: Float[Array, "*sides half half"],
+    target: Float[Array, "*sides half"],
     strength: Float[Array, ""],
-    barrier: Float[Array, "2 half"],
+    barrier: Float[Array, "*sides half"],
 ) -> Float[Array, ""]:
     """`strength KL(N(0, diag(target)) | N(0, Psi)) + tr(Psi^-1 diag(barrier)) / 2`.
 
@@ -24,7 +24,7 @@ def shrinkage_penalty(
     at rounding level where the data has no noise.
     """
     scale = jnp.sqrt(strength * target + barrier)
-    trace = jnp.sum(whiten(roots, scale[:, None] * identity(roots)) ** 2)
+    trace = jnp.sum(whiten(roots, scale[..., None] * identity(roots)) ** 2)
     volume = log_determinant(roots / jnp.sqrt(target)[..., None])
     return (trace + strength * (volume - target.size)) / 2
 

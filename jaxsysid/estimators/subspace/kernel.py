@@ -64,7 +64,7 @@ class Observed(NamedTuple):
     @property
     def ok(self) -> Bool[Array, ""]:
         """Whether it may pass derivatives on. The gaps of the record are no failure."""
-        return jnp.isfinite(self.moments.lower).all()
+        return jnp.isfinite(self.moments.lower).all() & ~self.channels.unusable
 
 
 def by_method[T](

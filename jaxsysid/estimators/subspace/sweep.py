@@ -16,7 +16,7 @@ from ...core.doubling import radius
 from ...core.linalg import positive_or_one, safe_sqrt
 from ...core.record import Record, pack
 from ...core.result import Status, deliver, first_failure, seal
-from ...core.routes import on_one_record, require
+from ...core.routes import is_compiled, on_one_record, require
 from ...windows.covariance import window_covariance
 from ...windows.gram import Windows
 from ...windows.reading import windows_of
@@ -31,7 +31,8 @@ from .windows import observe_for_any_ridge
 
 _GRID = np.r_[0, np.logspace(-6, 1, 15)]
 _FOLDS = 5
-_AMPLE_SAMPLES = 10_000  # From here on, one held-out fifth ranks the ridges as well as five.
+# From either on, one held-out fifth ranks the ridges about as well as five.
+_AMPLE_SAMPLES, _AMPLE_VALUES = 10_000, 50_000
 
 
 class SubspaceSweep(SubspaceFit):
@@ -73,8 +74,8 @@ def sweep_subspace(
         order: As in `fit_subspace`.
         horizon: As in `fit_subspace`. It is also the history from which each forecast starts.
         ridges: The ridges to try. By default: zero, and two a decade from 1e-6 to 10.
-        valid: Held-out data. By default, each fifth of `data` is held out in turn, or from 10,000
-            samples on just the last, and the chosen ridge is then fitted to all of it.
+        valid: Held-out data. By default, each fifth of `data` is held out in turn, or of a long
+            record just one, and the chosen ridge is then fitted to all of it.
         steps: How far ahead to forecast.
         method: As in `fit_subspace`.
         stable: As in `fit_subspace`.
@@ -99,11 +100,11 @@ def sweep_subspace(
     held_out = None if valid is None else pack(valid, pad=False)
 
     # In stages, so that a rare route in the first or the last does not compile the long one again.
-    stage = partial(run, side=settings.layout.width, gaps_in=(data, valid))
+    stage = partial(run, side=settings.layout.width, gaps_in=data)
     whole = choice.observed or stage(observe_for_any_ridge, record, copy=False, settings=settings)
-    settings = with_found_method(settings, whole)
-    scores = stage(_score_ridges, whole, held_out, ridges, settings=settings, steps=steps)
-    sweep = stage(_fit_best, whole, scores, settings=settings)
+    stage = partial(stage, settings=with_found_method(settings, whole))
+    scores = stage(_score_ridges, whole, held_out, ridges, gaps_in=(data, valid), steps=steps)
+    sweep = stage(_fit_best, whole, scores)
     sweep = replace(sweep, criterion=choice.criterion, horizon_criterion=choice.aic)
     return deliver(sweep, data, partial(_explain, data=data, settings=settings, steps=steps))
 
@@ -139,7 +140,7 @@ class _Scores(NamedTuple):
     ridges: Float[Array, " ridges"]
     error: Float[Array, " ridges"]
     radius: Float[Array, " ridges"]
-    ok: Bool[Array, ""]  # Whether any ridge could be fitted and judged.
+    ok: Bool[Array, ""]  # Whether the ridges are valid, and any could be fitted and judged.
 
 
 def _score_ridges(
@@ -176,8 +177,9 @@ def _score_ridges(
             windows, own = windows_of(valid, k + steps)
             scales = channels._replace(has_gaps=own.has_gaps)
             return validate(whole, HeldOut.of(replace(windows, shift=channels.mean), scales), fixed)
-        if record.size >= max(_AMPLE_SAMPLES, 2 * _FOLDS * layout.width):
-            return validate_fold(record.size - fold, fixed)
+        ample = record.size >= _AMPLE_SAMPLES or record.y.size >= _AMPLE_VALUES
+        if ample and fold >= 10 * (k + steps):
+            return validate_fold(_fullest_fold(record, k + steps), fixed)
         starts = record.size - fold * jnp.arange(1, _FOLDS + 1, dtype=jnp.int32)
         squares, radii, *totals = lax.map(partial(validate_fold, settings=fixed), starts)
         return squares.sum(0), radii.max(0), *(total.sum() for total in totals)
@@ -187,7 +189,18 @@ def _score_ridges(
     )
     usable = jnp.isfinite(squares)
     error = safe_sqrt(jnp.where(usable, squares, 0) / positive_or_one(reference))
-    return _Scores(ridges, jnp.where(usable, error, jnp.inf), radii, (count > 0) & usable.any())
+    ok = (count > 0) & usable.any() & (ridges >= 0).all()
+    return _Scores(ridges, jnp.where(usable, error, jnp.inf), radii, ok)
+
+
+def _fullest_fold(record: Record, length: int) -> Array | int:
+    """The first row of the last fold that has at least half as many whole windows as any."""
+    fold = record.size // _FOLDS
+    if len(record.ends) == 1 and not is_compiled("gaps"):
+        return record.size - fold
+    whole = Windows(record, None, length).complete()[::-1][: _FOLDS * fold]
+    counts = whole.reshape(_FOLDS, fold).sum(1)
+    return (record.size - fold * (1 + jnp.argmax(2 * counts >= counts.max()))).astype(jnp.int32)
 
 
 def _fit_best(whole: Observed, scores: _Scores, *, settings: Settings) -> SubspaceSweep:
