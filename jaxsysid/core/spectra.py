@@ -95,13 +95,8 @@ def _iterate(a: Array, rank: int) -> tuple[Array, Array, Bool[Array, ""]]:
         values, rotation = eigh(block.T @ image)
         vectors, image = block @ rotation, image @ rotation
         residual = jnp.max(jnp.abs(image - vectors * values)[:, :rank])
-        return (
-            values,
-            vectors,
-            image,
-            residual / (32 * eps * positive_or_one(values[0])),
-            rounds + 1,
-        )
+        excess = residual / (32 * eps * positive_or_one(values[0]))
+        return values, vectors, image, excess, rounds + 1
 
     def worth_going_on(state: tuple) -> Array:
         values, *_, excess, rounds = state

@@ -48,9 +48,8 @@ class Regimes(NamedTuple):
             mean, root = component
             inverse = inverse_factor(root)
             distance = jnp.sum(((windows - mean) @ inverse.T) ** 2, 1) + blur * jnp.sum(inverse**2)
-            return (
-                -(distance + len(mean) * math.log(2 * math.pi)) / 2 - jnp.log(jnp.diag(root)).sum()
-            )
+            log_volume = jnp.log(jnp.diag(root)).sum()
+            return -(distance + len(mean) * math.log(2 * math.pi)) / 2 - log_volume
 
         return lax.map(one, (self.means, self.roots)).T
 

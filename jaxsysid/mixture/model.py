@@ -195,10 +195,8 @@ def _states(model: Mixture, stacks: list[Trial]) -> list[Array]:
 
 def _responsibilities(model: Mixture, stacks: list[Trial]) -> list[Array]:
     def of_trial(trial: Trial) -> Array:
-        y, u = (
-            (trial.y - model.y_offset) / model.y_scale,
-            (trial.u - model.u_offset) / model.u_scale,
-        )
+        y = (trial.y - model.y_offset) / model.y_scale
+        u = (trial.u - model.u_offset) / model.u_scale
         return responsibilities(model._regimes, Trial(y, u, trial.length))
 
     return [lax.map(of_trial, trials) for trials in stacks]

@@ -126,8 +126,7 @@ def _checked(data: Any, steps: int | None) -> Data:
             f"y is too short to validate on: it has {samples} samples of {data.n_outputs} "
             f"channels, and identify needs {_LEAST_SAMPLES}, with {_LEAST_TRIAL} in one trial. "
             "Pass more, or give fit_subspace an order and a horizon, or use fit_dmd."
-            + turned
-            * (data.n_outputs > longest)
+            + (turned if data.n_outputs > longest else "")
         )
     if steps is not None and steps > _most_steps(data):
         raise ValueError(

@@ -119,10 +119,8 @@ def _counted(trials: Trial, block: np.ndarray, earliest: np.ndarray) -> np.ndarr
     """Which errors count, by trial, time, lead and output."""
     time = np.arange(block.shape[1])
     inside = (block >= 0) & (time < trials.length[:, None])
-    measured, settled = (
-        inside[..., None] & ~np.isnan(np.asarray(trials.y)),
-        time[:, None] >= earliest,
-    )
+    measured = inside[..., None] & ~np.isnan(np.asarray(trials.y))
+    settled = time[:, None] >= earliest
     return measured[:, :, None] & settled[..., None]
 
 

@@ -96,12 +96,8 @@ def set_up(
     # The noise will end near the residuals, which for a new record may be far from where it starts.
     weight = tally.windows / (tally.windows + mean.size)
     guess = weight * residual + (1 - weight) * factors.noise
-    guess += (
-        _moving(free)
-        * prior
-        / (tally.windows + prior)
-        * (target[:, None] * identity(target) - guess)
-    )
+    shrinkage = _moving(free) * prior / (tally.windows + prior)
+    guess += shrinkage * (target[:, None] * identity(target) - guess)
     # Cutting a covariance to a band can leave it indefinite; cutting it to single samples cannot.
     samples = within(min(band, 0), mean)
     if band < horizon - 1:  # A block-diagonal basis also keeps the band of what it multiplies.

@@ -171,11 +171,9 @@ def _with_wider_start(model: StateSpace, widening: Array | float) -> StateSpace:
 
 def _judge(model: StateSpace, data: Data, objective: str, steps: int | None) -> Array:
     """The objective, as a caller would measure it."""
-    return (
-        log_likelihood(model, data)
-        if objective == "likelihood"
-        else score(model, data, steps=steps)
-    )
+    if objective == "likelihood":
+        return log_likelihood(model, data)
+    return score(model, data, steps=steps)
 
 
 def _choose(

@@ -122,11 +122,8 @@ def rollouts(windows: Windows, first: Int[Array, " starts"], stop: Array, steps:
 def rollout_squares(fitted: Spectrum, ridge: Array, held_out: Rollouts) -> Float[Array, ""]:
     """The squared error of all the roll-outs, less any part outside the range of `fitted.L`."""
     delays, r = len(held_out.y) - len(held_out.counted), len(fitted.cross)
-    operator, history, targets = (
-        fitted.operator(ridge, delays),
-        held_out.y[:delays],
-        held_out.targets,
-    )
+    operator = fitted.operator(ridge, delays)
+    history, targets = held_out.y[:delays], held_out.targets
     K, B, feedback = operator.K.T, operator.B.T, operator.feedback.T
     weights = jnp.ones((), K.dtype)
     if fitted.L is not None:
