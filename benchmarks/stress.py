@@ -1,7 +1,8 @@
 """Every estimator on generated awkward records, and on each public record with its defaults.
 
-`stress.py generated 5000 [estimator ...]` and `stress.py records [record ...]` print each outcome
-that is not right, and then a count of them all. JAXSYSID_DATA is the folder of the records.
+`stress.py generated 5000 [estimator ...]` prints each outcome that is not right, and then a count of
+them all. `stress.py records [record ...] [estimator ...]` prints every outcome. JAXSYSID_DATA is the
+folder of the records.
 """
 
 import os
@@ -20,11 +21,8 @@ from harness import RECORDS
 import jaxsysid as sid
 from tests.hard_cases import ESTIMATORS, case, verdict
 
-EVERY = {
-    "identify": 25,
-    "refine": 5,
-    "sweep_subspace": 3,
-}  # The slow ones see only every so many cases.
+# The slow ones see only every so many cases.
+EVERY = {"identify": 25, "refine": 5, "sweep_subspace": 3}
 
 
 def generated(count, *names):
@@ -66,12 +64,14 @@ def records(*names):
         "find_modes": sid.find_modes,
         "identify": sid.identify,
     }
-    for path in [RECORDS / f"{name}.npz" for name in names] or sorted(RECORDS.glob("*.npz")):
+    paths = [RECORDS / f"{name}.npz" for name in names if name not in estimators]
+    chosen = [name for name in names if name in estimators] or estimators
+    for path in paths or sorted(RECORDS.glob("*.npz")):
         data = public_record(path)
-        for name, estimator in estimators.items():
+        for name in chosen:
             began = time.perf_counter()
             try:
-                result = estimator(data)
+                result = estimators[name](data)
             except ValueError as refusal:
                 print(f"{path.stem}, {name}: refused: {refusal}")
                 continue

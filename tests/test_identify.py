@@ -169,3 +169,28 @@ def test_a_constant_input_is_refused(data):
 def test_under_jit_it_names_the_way_out(data):
     with pytest.raises(ValueError, match="an order and a horizon"):
         jax.jit(lambda y: sid.identify(y).model)(data.y)
+
+
+def test_a_large_record_with_gaps_scores_a_model_as_the_complete_record_does(rng):
+    plant = sid.datasets.random_system(order=3, outputs=3, noise=0.3)
+    y = sid.datasets.sample(plant, 4000).y
+    gappy = reference.with_gaps(rng, y, 0.2)
+    gappy[3300:3380] = np.nan
+
+    def error(y):
+        validation = Validation(Source(sid.Data(y)), folds(len(y)), 4)
+        return validation.error(validation.squares([plant, plant]))
+
+    assert error(gappy) == pytest.approx(error(y), rel=0.02)
+
+
+def test_held_out_trials_are_scored_as_score_does():
+    trials = [sid.datasets.sample(PLANT, 100, seed=seed) for seed in range(10)]
+
+    def joined(trials):
+        return sid.Data([trial.y for trial in trials], [trial.u for trial in trials])
+
+    validation = Validation(Source(joined(trials)), folds(1000), None)
+    errors = [1 - sid.score(PLANT, joined(part)).mean() / 100 for part in (trials[7:], trials[:3])]
+    found = validation.error(validation.squares([PLANT, PLANT]))
+    assert found == pytest.approx(np.sqrt(np.prod(errors)), rel=0.01)

@@ -72,7 +72,10 @@ def predicted_states(filter: Filter, start: Start, trial: Trial) -> Float[Array,
 def _prediction(step: Step, before: Evidence | None, shift: Gaussian) -> Array:
     if before is None:
         return step.x
-    return step.x + before.reach @ before.posterior(shift.cov, shift.mean).mean
+    # The posterior mean alone takes one solve, where its covariance would take one for each state.
+    reach, information, score = before
+    coupling = identity(reach) + shift.cov @ information
+    return step.x + reach @ jnp.linalg.solve(coupling, shift.mean + shift.cov @ score)
 
 
 def _by_blocks(filter: Filter, block: int, start: Start, trial: Trial) -> Float[Array, "time n"]:

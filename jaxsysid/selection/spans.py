@@ -1,12 +1,14 @@
 """Stretches of a record whose trials lie end to end, in shapes that compiled programs share."""
 
+import copy
 import functools
 from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from ..core.bridge import bridge
 from ..core.calls import replace, run
 from ..core.data import Data
 from ..core.labels import Labels
@@ -70,6 +72,12 @@ class Source:
         """`standardised`, with the gaps filled that `fit_subspace` could fill."""
         record = pack(self.data(self.everything, standardised=True))
         return np.asarray(run(_filled, record))[: len(self.values)]
+
+    def completed(self) -> tuple["Source", Bool[np.ndarray, " time"]]:
+        """A copy without gaps, and the rows that could only be bridged rather than drawn."""
+        other, guess = copy.copy(self), self.mean + self.std * run(bridge, self.filled)
+        other.values = np.where(np.isnan(self.values), guess, self.values)
+        return other, np.isnan(self.filled).any(1)
 
     def pieces(self, span: range) -> tuple[Int[np.ndarray, " trials"], Int[np.ndarray, " trials"]]:
         """The first row and the length of each trial's part in a span, which may be empty."""

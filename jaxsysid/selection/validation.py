@@ -1,11 +1,13 @@
 """How well a candidate predicts the held-out parts of a record, and whether another does better."""
 
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from ..core.calls import run
 from ..core.model import Model, StateSpace
@@ -20,6 +22,7 @@ Squares = Float[np.ndarray, "folds blocks leads outputs"]
 _BLOCKS = 8  # Of each held-out part. How they disagree gives the standard error of a comparison.
 _LEADS = 4
 _SETTLING = 32  # The most samples that only set the state of a forecast.
+_MOST_FILTERED = 10_000  # Values in a record, up to which forecasts treat its gaps exactly.
 _TIE = 1e-3, 2e-2  # As shares of the error: the first is always a tie, and over the second never.
 _ROUNDING = 1e-6  # Of an output's spread.
 
@@ -37,13 +40,17 @@ class Validation:
             longest = min(len(folds[0].held_out), int(np.max(source.ends - source.starts)))
             settling = int(np.clip((longest - steps) // 4, 1, _SETTLING))
             history = settling + steps
-        self._parts, self._values = [], source.values
-        for _, held_out in folds:
-            span = range(max(held_out.start - history, 0), held_out.stop)
-            stacks, rows = source.stacks(span, len(held_out) + history)
+        spans = [range(max(fold.held_out.start - history, 0), fold.held_out.stop) for fold in folds]
+        room = len(folds[0].held_out) + history
+        read, scored = _as_read(source, history)
+        self._parts, self._values = [], read.values
+        earliest = settling + np.array(self.leads or (1,)) - 1
+        for (_, held_out), (stacks, rows) in zip(folds, _stacks(read, spans, room), strict=True):
             blocks = [(row - held_out.start) * _BLOCKS // len(held_out) for row in rows]
-            earliest = settling + np.array(self.leads or (1,)) - 1
-            counted = [_counted(*each, earliest) for each in zip(stacks, blocks, strict=True)]
+            masks = [scored.take(row, axis=0, mode="clip") for row in rows]
+            counted = [
+                _counted(*each, earliest) for each in zip(stacks, masks, blocks, strict=True)
+            ]
             self._parts.append((stacks, blocks, counted))
         self._weights = source.per_std[: source.outputs] ** 2
         self._spread = np.stack([self._about_the_mean(*part) for part in self._parts])
@@ -115,13 +122,40 @@ def _relative(squares: np.ndarray, spread: np.ndarray) -> np.ndarray:
     return np.exp(np.sum(logs * (count > 0), -1) / np.maximum(np.sum(count > 0, -1), 1))
 
 
-def _counted(trials: Trial, block: np.ndarray, earliest: np.ndarray) -> np.ndarray:
+def _as_read(source: Source, history: int) -> tuple[Source, Bool[np.ndarray, "time outputs"]]:
+    """The record as forecasts read it, and the values that they are scored on.
+
+    Filtering a large record's gaps exactly would take seconds a candidate. Draws make it a complete
+    record of the same process. Those are never scored, nor is what follows an outage.
+    """
+    gaps = np.isnan(source.values)
+    measured = ~gaps[:, : source.outputs]
+    if not (history and gaps.size >= _MOST_FILTERED and 0 < gaps.mean() <= 0.5):
+        return source, measured
+    completed, bridged = source.completed()
+    clear = np.convolve(bridged, np.ones(history + 1))[: len(bridged)] == 0
+    return (completed, measured & clear[:, None]) if clear.mean() > 0.5 else (source, measured)
+
+
+def _stacks(source: Source, spans: list[range], room: int) -> list[tuple[list[Trial], list]]:
+    """`Source.stacks` of each span, less as many empty trials as keeps their shapes alike."""
+    parts = [source.stacks(span, room) for span in spans]
+    for group, each in enumerate(zip(*(stacks for stacks, _ in parts), strict=True)):
+        most = max(1, *(np.count_nonzero(trials.length) for trials in each))
+        for trials, (stacks, rows) in zip(each, parts, strict=True):
+            kept = np.argsort(trials.length == 0, kind="stable")[:most]
+            stacks[group], rows[group] = jax.tree.map(itemgetter(kept), (trials, rows[group]))
+    return parts
+
+
+def _counted(
+    trials: Trial, scored: np.ndarray, block: np.ndarray, earliest: np.ndarray
+) -> np.ndarray:
     """Which errors count, by trial, time, lead and output."""
     time = np.arange(block.shape[1])
     inside = (block >= 0) & (time < trials.length[:, None])
-    measured = inside[..., None] & ~np.isnan(np.asarray(trials.y))
     settled = time[:, None] >= earliest
-    return measured[:, :, None] & settled[..., None]
+    return (inside[..., None] & scored)[:, :, None] & settled[..., None]
 
 
 def _errors(
