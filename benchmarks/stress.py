@@ -1,8 +1,8 @@
 """Every estimator on generated awkward records, and on each public record with its defaults.
 
-`stress.py generated 5000 [estimator ...]` prints each outcome that is not right, and then a count of
-them all. `stress.py records [record ...] [estimator ...]` prints every outcome. JAXSYSID_DATA is the
-folder of the records.
+`stress.py generated 5000 [estimator ...]` prints each outcome that is not right, and then a count.
+`stress.py records [record ...] [estimator ...]` prints every outcome. JAXSYSID_DATA is the folder
+of the records.
 """
 
 import os
