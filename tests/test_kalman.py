@@ -243,14 +243,16 @@ def test_a_long_history_forecasts_as_its_filter_does_however_long_the_memory(rng
 
 
 @pytest.mark.slow
-def test_a_filter_with_a_long_memory_scores_as_a_plain_one_and_differentiates(rng):
+@pytest.mark.parametrize("spread", [1e3, 0])
+def test_a_filter_with_a_long_memory_scores_as_a_plain_one_and_differentiates(rng, spread):
     full = general_model(rng, order=4, radius=0.999)
-    A, B, C, D, R, P0 = full.A, full.B, full.C, full.D, full.R, 1e3 * np.eye(4)
+    A, B, C, D, R, P0 = full.A, full.B, full.C, full.D, full.R, spread * np.eye(4)
 
     def model(drive):
         return sid.StateSpace(A=A, B=B, C=C, D=D, Q=1e-5 * drive * np.eye(4), R=R, P0=P0)
 
-    data = sample(model(1.0), 700)
+    u, x0 = rng.standard_normal((700, 1)), spread**0.5 * rng.standard_normal(4)
+    data = sid.Data(np.asarray(sid.simulate(model(1.0), u, x0=x0, key=jax.random.key(0))), u)
     x, P, errors = np.zeros(4), P0, []
     for t, y in enumerate(data.y[:-2]):
         u = data.u[t : t + 3]
