@@ -14,6 +14,7 @@ NO_INPUTS = range(len(KINDS))
     "name, seeds",
     [
         ("fit_dmd", range(4 * len(KINDS))),
+        ("fit_dmd", [2778, 3317]),  # Nearly collinear channels, which give a huge A.
         ("sweep_dmd", [46, 222]),  # Decays, whose Gram matrices hold much rounding.
         ("fit_subspace", NO_INPUTS),
         ("fit_subspace", [104, 192]),  # Growth that drowns the inputs.

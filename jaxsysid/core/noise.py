@@ -94,8 +94,10 @@ def regular(model: "StateSpace") -> tuple["StateSpace", Float[Array, " n"]]:
     reach = jnp.sum((C @ finite_gramian(tame, Q, n, n)[0]) * C, axis=1)
     noiseless = jnp.where(reach > 0, eps**0.6 * reach, eps**2 * positive_or_one(jnp.sum(C**2, 1)))
     rounding = 4 * eps * min(len(R), 64) * R if model.R.ndim == 2 else 0
-    # Noise under the rounding of the variance that it is added to would wreck the gain.
-    floor = jnp.where(30 * eps * reach < R, rounding, noiseless)
+    # Noise under the rounding of the variance that it is added to would wreck the gain. But where
+    # it drives the state too, a floor would upset the balance of Q, R and S.
+    holds = (30 * eps * reach < R) | (model.S.any(axis=0) & (R > 0))
+    floor = jnp.where(holds, rounding, noiseless)
     resolved = jnp.diag(finite_gramian(tame.T, (C.T / (R + floor)) @ C, n, n)[0])
     unit = jnp.exp2(jnp.round(-jnp.log2(positive_or_one(resolved)) / 2))
 

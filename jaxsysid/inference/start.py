@@ -46,7 +46,9 @@ def default_start(model: StateSpace) -> Start:
     stable = decays(model.A, 1 - radius_tolerance(model.A))
     cov = lyapunov(jnp.where(stable, model.A, 0), model.Q) if model.P0 is None else model.P0
     start = Start(jnp.zeros(model.order, cov.dtype), cov, jnp.array(False))
-    return _or_diffuse(model, start, ~stable | (jnp.max(jnp.diag(cov)) > _vague(model)))
+    # The powers of a far from normal A can round the covariance to NaN, which also fails this.
+    bounded = jnp.all(jnp.abs(cov) <= _vague(model))
+    return _or_diffuse(model, start, ~(stable & bounded))
 
 
 def checked_start(model: StateSpace, x0: Any, P0: Any) -> tuple[Any, Any]:
